@@ -1,0 +1,138 @@
+"""Attention of one new token a row over a paged KV cache. A page is one token, called a slot."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .softcap import cap_scores, cap_tile
+
+PROGRAMS_TO_FILL_A_GPU = 256
+
+
+@triton.jit
+def _attend(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, CACHE: tl.tensor, SLOTS: tl.tensor, STARTS: tl.tensor,
+    POSITIONS: tl.tensor, OUT: tl.tensor, LSE: tl.tensor, scale: tl.tensor,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
+    GROUP_TILE: tl.constexpr, D_TILE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one row, one KV head with all its query heads, one slice of the context."""
+    row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    member, d = tl.arange(0, GROUP_TILE), tl.arange(0, D_TILE)
+    head = (row * KV_HEADS + kv_head) * GROUP + member
+    real = (member < GROUP)[:, None] & (d < D)
+    q = tl.load(Q + head[:, None] * D + d, mask=real, other=0.0)
+    position = tl.load(POSITIONS + row).to(tl.int32)
+    slots = SLOTS + tl.load(STARTS + row)
+    keys = CACHE + kv_head * 2 * D
+    SLOT: tl.constexpr = KV_HEADS * 2 * D
+
+    # The new token seeds the online softmax, so no program reads what another writes.
+    k_new = tl.load(K + (row * KV_HEADS + kv_head) * D + d, mask=d < D, other=0.0)
+    v_new = tl.load(V + (row * KV_HEADS + kv_head) * D + d, mask=d < D, other=0.0)
+    top = cap_tile(tl.sum(q.to(tl.float32) * k_new.to(tl.float32), 1) * scale, SOFTCAP)
+    total = tl.zeros([GROUP_TILE], tl.float32) + tl.where(split == 0, 1.0, 0.0)
+    acc = total[:, None] * v_new.to(tl.float32)
+    if (split == 0) & (position >= 0):
+        home = keys + tl.load(slots + position).to(tl.int64) * SLOT + d
+        tl.store(home, k_new, mask=d < D)
+        tl.store(home + D, v_new, mask=d < D)
+
+    cached = tl.maximum(position, 0)
+    first = tl.maximum(cached - WINDOW + 1, 0) if WINDOW > 0 else 0
+    span = tl.cdiv(tl.cdiv(cached - first, SPLITS), BLOCK) * BLOCK
+    end = tl.minimum(cached, first + (split + 1) * span)
+    for start in range(first + split * span, end, BLOCK):
+        t = start + tl.arange(0, BLOCK)
+        at = keys + tl.load(slots + t, mask=t < end, other=0).to(tl.int64)[:, None] * SLOT + d
+        there = (t < end)[:, None] & (d < D)
+        k = tl.load(at, mask=there, other=0.0)
+        v = tl.load(at + D, mask=there, other=0.0)
+        score = cap_tile(tl.dot(q, tl.trans(k), input_precision="ieee") * scale, SOFTCAP)
+        score = tl.where(t < end, score, float("-inf"))
+        new_top = tl.maximum(top, tl.max(score, 1))
+        p, decay = tl.exp(score - new_top[:, None]), tl.exp(top - new_top)
+        total = total * decay + tl.sum(p, 1)
+        acc = acc * decay[:, None] + tl.dot(p.to(v.dtype), v, input_precision="ieee")
+        top = new_top
+
+    total = tl.maximum(total, 1e-30)
+    tl.store(OUT + (head[:, None] * SPLITS + split) * D + d, acc / total[:, None], mask=real)
+    if SPLITS > 1:
+        tl.store(LSE + head * SPLITS + split, top + tl.log(total), mask=member < GROUP)
+
+
+@triton.jit
+def _merge(
+    PARTS: tl.tensor, LSE: tl.tensor, OUT: tl.tensor, D: tl.constexpr, D_TILE: tl.constexpr, SPLITS: tl.constexpr
+) -> None:
+    head, split, d = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, D_TILE)
+    lse = tl.load(LSE + head * SPLITS + split)
+    weight = tl.exp(lse - tl.max(lse, 0))
+    parts = tl.load(PARTS + (head * SPLITS + split[:, None]) * D + d, mask=(d < D)[None, :], other=0.0)
+    tl.store(OUT + head * D + d, tl.sum(parts * weight[:, None], 0) / tl.sum(weight, 0), mask=d < D)
+
+
+def attend_triton(
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
+    scale: float, window: int, softcap: float,
+) -> Tensor:  # fmt: skip
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    (rows, heads, dim), kv_heads = q.shape, k.shape[1]
+    group = heads // kv_heads
+    group_tile, dim_tile = (max(16, triton.next_power_of_2(n)) for n in (group, dim))  # tl.dot needs 16
+    block = max(16, min(64, 16384 // (dim_tile * q.element_size())))  # wide heads must fit shared memory
+    splits = min(16, triton.next_power_of_2(triton.cdiv(PROGRAMS_TO_FILL_A_GPU, rows * kv_heads)))
+    out = torch.empty_like(q)
+    parts = out if splits == 1 else q.new_empty(rows, heads, splits, dim, dtype=torch.float32)
+    lse = q.new_empty(rows, heads, splits, dtype=torch.float32)
+    _attend[rows, kv_heads, splits](
+        q, k, v, cache, slots, starts, positions, parts, lse, scale,
+        window, softcap, kv_heads, group, dim, group_tile, dim_tile, splits, block, num_warps=4, num_stages=3,
+    )  # fmt: skip
+    if splits > 1:
+        _merge[(rows * heads,)](parts, lse, out, dim, dim_tile, splits)
+    return out
+
+
+def attend_torch(
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
+    scale: float, window: int, softcap: float,
+) -> Tensor:  # fmt: skip
+    out = v.repeat_interleave(q.shape[1] // v.shape[1], 1).contiguous()  # an idle row sees itself alone
+    live = (positions >= 0).nonzero()[:, 0]
+    if not len(live):
+        return out
+    starts, positions = starts[live, None], positions[live, None]
+    cache[slots[starts + positions][:, 0]] = torch.stack((k[live], v[live]), 2)
+    longest = int(positions.max()) + 1
+    seen = positions - torch.arange(min(longest, window or longest), device=q.device)
+    keys, values = cache[slots[starts + seen.clamp(min=0)]].permute(3, 0, 2, 1, 4)  # [row, KV head, token, D]
+    grouped, mask = q[live].unflatten(1, (k.shape[1], -1)), (seen >= 0)[:, None, None]
+    if softcap:
+        scores = cap_scores((grouped @ keys.mT).float() * scale, softcap).masked_fill(~mask, -torch.inf)
+        out[live] = (scores.softmax(-1).to(q.dtype) @ values).flatten(1, 2)
+    else:
+        out[live] = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
+    return out
+
+
+# Opaque to torch.compile. The write to `cache` is not declared: nothing else in a layer reads it.
+@torch.library.custom_op("deepspeed_rl::decode_attention", mutates_args=())
+def decode_attention(
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
+    scale: float, window: int, softcap: float,
+) -> Tensor:  # fmt: skip
+    """Stores each row's new key and value, and attends to them and to the row's earlier tokens.
+
+    q is [rows, heads, D]; k and v are [rows, KV heads, D]; cache is [slots, KV heads, 2, D].
+    Token t of row r lies in slot `slots[starts[r] + t]`. A row at position -1 is idle and leaves the cache alone.
+    A `window` or `softcap` of 0 is off.
+    """
+    attend = attend_triton if q.is_cuda else attend_torch
+    return attend(q, k, v, cache, slots, starts, positions, scale, window, softcap)
+
+
+decode_attention.register_fake(lambda q, *_: q.new_empty(q.shape))

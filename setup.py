@@ -1,0 +1,22 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="deepspeed_rl",
+    version="0.1.0",
+    description="Reinforcement learning for language models on DeepSpeed, with one copy of the weights",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    # kernels/ has no __init__.py: from the repository root it would hide Hugging Face's package of that name.
+    packages=[*find_packages(include=["deepspeed_rl", "deepspeed_rl.*"]), "deepspeed_rl.kernels"],
+    package_data={"deepspeed_rl": ["py.typed"]},
+    install_requires=["accelerate", "deepspeed>=0.20.3", "torch>=2.11", "transformers>=5.17", "triton>=3.6"],
+    extras_require={
+        "flash-attn": ["flash-attn>=2.7"],
+        "bench": ["datasets", "trl"],
+        "test": ["mypy", "pytest", "pytest-xdist", "ruff"],
+    },
+    entry_points={"console_scripts": ["deepspeed-rl = deepspeed_rl.cli:main"]},
+)

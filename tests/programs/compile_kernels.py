@@ -1,0 +1,61 @@
+"""Calls every kernel's real launcher, with a driver that builds the cubin for a given GPU and launches nothing."""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from deepspeed_rl.kernels import decode_attention, last_number, logprobs, sampler, token_match
+
+
+class Driver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+built, run = {}, JITFunction.run
+
+
+def build_only(function, *args, grid, warmup, **options):
+    kernel = run(function, *args, grid=grid, warmup=True, **options)
+    assert kernel.asm["cubin"]
+    built[function.__name__] = max(built.get(function.__name__, 0), kernel.metadata.shared)
+
+
+triton.runtime.driver.set_active(Driver())
+JITFunction.run = build_only
+ints, floats = torch.zeros(8, dtype=torch.int64), torch.zeros(8)
+
+for dtype, rows, heads, kv_heads, dim, window, softcap in [
+    (torch.bfloat16, 256, 12, 2, 128, 0, 0.0),
+    (torch.float16, 8, 40, 2, 80, 4096, 50.0),
+    (torch.bfloat16, 8, 8, 1, 256, 512, 0.0),
+    (torch.float32, 8, 4, 2, 8, 0, 0.0),
+]:
+    q, k, cache = (
+        torch.zeros(s, dtype=dtype) for s in ((rows, heads, dim), (rows, kv_heads, dim), (1, kv_heads, 2, dim))
+    )
+    decode_attention.attend_triton(q, k, k, cache, ints.int(), ints, ints, 0.1, window, softcap)
+
+for dtype, vocab, transform in (torch.bfloat16, 151936, (1.0, 0.0, 1.0)), (torch.float32, 50, (0.5, 30.0, 0.7)):
+    logits = torch.zeros(8, vocab, dtype=dtype)
+    sampler.sample_triton(logits, ints, ints, floats, ints, floats, torch.zeros(8, 8, dtype=torch.int64))
+    logprobs.pick_triton(logits, ints, transform)
+    logprobs.pick_backward_triton(logits, ints, floats, floats, transform)
+
+for width in 1, 512:  # Triton makes a constant of an argument that is 1
+    ids = torch.zeros(8, width, dtype=torch.int64)
+    token_match.contains_run_triton(ids, ids, ints, ints)
+    table = last_number.ByteTable.of([b"1", b"2"], ids.device)
+    last_number.match_triton(ids, ints, table, [last_number.read_last_number(b"1")] * 8)
+
+print(json.dumps(built))

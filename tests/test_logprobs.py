@@ -1,0 +1,35 @@
+import pytest
+import torch
+from tiny import DEVICE
+
+from deepspeed_rl.kernels import logprobs as kernels
+from deepspeed_rl.kernels.logprobs import LogitTransform, token_logprobs
+
+
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 3.0, 0.7)])
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_values_and_gradients_equal_log_softmax(transform, backend, monkeypatch):
+    rows_seen = []
+
+    def pick(logits, *rest, pick=getattr(kernels, f"pick_{backend}")):
+        rows_seen.append(len(logits))
+        return pick(logits, *rest)
+
+    backward = getattr(kernels, f"pick_backward_{backend}")
+    for name in "torch", "triton":
+        monkeypatch.setattr(kernels, f"pick_{name}", pick)
+        monkeypatch.setattr(kernels, f"pick_backward_{name}", backward)
+    monkeypatch.setattr(kernels, "CPU_CHUNK", 3)
+    monkeypatch.setattr(kernels, "GPU_CHUNK", 3)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in ((7, 8), (5000, 8), (5000,))]
+    targets, weights = torch.tensor([0, 4999, 4096, 7, 7, 4095, 1], device=DEVICE), torch.randn(7, device=DEVICE)
+
+    ours = token_logprobs(*inputs, targets, transform)
+
+    logits = torch.nn.functional.linear(*inputs) * transform.scale
+    logits = 3 * (logits / 3).tanh() / 0.7 if transform.softcap else logits
+    expected = logits.log_softmax(1)[range(7), targets]
+    results = [(x, *torch.autograd.grad(x, inputs, weights)) for x in (ours, expected)]
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+    assert rows_seen == [3, 3, 1]
