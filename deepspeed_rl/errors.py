@@ -1,0 +1,21 @@
+"""Errors that the user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The config, the data or the model is at fault. The command line prints the message without a traceback."""
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest right one, or all of them."""
+    names = {str(name).lower(): name for name in known}
+    nearest = difflib.get_close_matches(wrong.lower(), names, n=1)
+    return (
+        f"Did you mean {names[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(map(repr, names.values()))}."
+    )
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

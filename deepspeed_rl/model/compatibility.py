@@ -1,0 +1,105 @@
+"""Decides whether a model can run packed, by comparing it with its plain forward instead of trusting a list."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from ..errors import first_line
+from .attention import PACKED, attention
+from .forward import logits
+from .layouts import share_prefixes
+from .twin import replicate
+
+_PROBE = f"{PACKED}_probe"
+_SHORT_WINDOW = 5
+_UNHANDLED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
+
+
+class UnsupportedModel(ValueError):
+    """The model cannot run with packed and paged attention; the message says why."""
+
+
+class AttentionShape(NamedTuple):
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+
+def _probe(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
+    if "token_layout" not in kwargs:
+        raise UnsupportedModel("its layers do not pass keyword arguments on to attention")
+    if mask is not None or not getattr(module, "is_causal", True):
+        raise UnsupportedModel("its attention has a mask of its own")
+    for name, feature in _UNHANDLED_ARGUMENTS.items():
+        if kwargs.get(name) is not None:
+            raise UnsupportedModel(f"its attention uses {feature}")
+    if hasattr(module, "probed_shape"):
+        raise UnsupportedModel("it calls one attention module several times")
+    vars(module)["probed_shape"] = AttentionShape(k.shape[1], k.shape[3], v.dtype)
+    return attention(module, q, k, v, mask, **kwargs)
+
+
+AttentionInterface.register(_PROBE, _probe)
+
+
+def _with_short_windows(model: PreTrainedModel, implementation: str) -> PreTrainedModel:
+    """A real window is longer than the test's input, and would hide a model that applies it only in its mask."""
+    replica = replicate(model, implementation, Tensor.detach)
+    for module in replica.modules():
+        for owner in module, getattr(module, "config", None):
+            for name in "sliding_window", "attention_chunk_size":
+                if getattr(owner, name, None):
+                    setattr(owner, name, _SHORT_WINDOW)
+    return replica
+
+
+def _compare(model: PreTrainedModel) -> dict[str, AttentionShape]:
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        raise UnsupportedModel("its head is not a plain linear layer")
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        raise UnsupportedModel("it scales queries by their place in the batch")
+    # The first and the last share a prefix; the other one lies before them in the pack, and shares nothing.
+    first, stranger, last = np.random.default_rng(0).integers(4, min(head.out_features, 1000), (3, 12))
+    first[0], stranger[0] = 5, 4
+    last[:4] = first[:4]
+    packed, places = share_prefixes([first, stranger, last], model.device)
+
+    probed, embedded = _with_short_windows(model, _PROBE), []
+
+    def track(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    probed.get_input_embeddings().register_forward_hook(track)
+    ours = logits(probed, packed).float()
+    shapes = {name: vars(m)["probed_shape"] for name, m in probed.named_modules() if hasattr(m, "probed_shape")}
+    if not shapes:
+        raise UnsupportedModel("it does not use transformers' attention interface")
+    # A gradient is exactly zero or it is not, however coarse the dtype.
+    (influence,) = torch.autograd.grad(ours[places[0]].mean() + ours[places[2]].mean(), embedded[0])
+    if influence.flatten(0, -2)[places[1]].nan_to_num().any():
+        raise UnsupportedModel("some of its layers carry state from token to token outside attention")
+
+    with torch.no_grad():
+        ids = torch.from_numpy(np.stack((first, stranger, last))).to(model.device)
+        plain = _with_short_windows(model, "eager")(input_ids=ids, use_cache=False).logits.flatten(0, 1).float()
+        error = float((ours[np.concatenate(places)] - plain).norm() / plain.norm().clamp(min=1e-12))
+    exact = head.weight.element_size() >= 4 and not (ids.is_cuda and torch.backends.cuda.matmul.allow_tf32)
+    if not error < (1e-4 if exact else 0.1):
+        raise UnsupportedModel(f"its packed logits differ from the plain forward's by {error:.2%}")
+    return shapes
+
+
+def check_packed(model: PreTrainedModel) -> dict[str, AttentionShape]:
+    """The shape of each attention module's keys, by module name, or `UnsupportedModel`. Needs whole weights."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            return _compare(model)
+    except (UnsupportedModel, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise UnsupportedModel(f"its packed forward fails with {type(error).__name__}: {first_line(error)}") from error

@@ -1,0 +1,35 @@
+"""What a model and its tokenizer accept, and where their responses end."""
+
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedConfig
+
+NO_CONTEXT_LIMIT = 1 << 20
+
+
+class ModelLimits(NamedTuple):
+    vocab_size: int
+    context: int
+    eos_ids: tuple[int, ...]
+    pad_id: int
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, tokenizer: Any, generation_config: Any = None) -> "ModelLimits":
+        config = config.get_text_config()
+        eos_ids: list[int] = []
+        for source in tokenizer, generation_config:
+            ids = getattr(source, "eos_token_id", None)
+            eos_ids += [ids] if isinstance(ids, int) else ids or []
+        pad_id = getattr(tokenizer, "pad_token_id", None)
+        pad_id = next(iter(eos_ids), 0) if pad_id is None else pad_id
+        return cls(config.vocab_size, context_length(config), tuple(dict.fromkeys(eos_ids)), pad_id)
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length the model rotates the whole batch differently, so a token would depend on its neighbours.
+        return rope["original_max_position_embeddings"]
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
+    return length if length > 0 else NO_CONTEXT_LIMIT

@@ -1,0 +1,73 @@
+"""Reads and writes transformers folders."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from ..errors import InputError, first_line
+from .attention import stock_attention
+from .twin import Twin, replicate
+
+
+def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
+    try:
+        return loader.from_pretrained(name, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the hub, safetensors and tokenizers each raise kinds of their own
+        raise InputError(
+            f"Cannot load the {what} of {name!r}: {first_line(error).rstrip('.')}. "
+            "Set rl.model to a folder written by save_pretrained, or to a model's name on the Hugging Face Hub."
+        ) from error
+
+
+def load_config(name: str) -> PreTrainedConfig:
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise InputError(f"rl.model: there is no folder {name!r}. Give a model's folder, or its name on the Hub.")
+    config = _load(AutoConfig, "config", name, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise InputError(f"rl.model: {name!r} is a {config.model_type} model. Choose a causal language model.")
+    return config
+
+
+def load_tokenizer(name: str) -> Any:
+    tokenizer = _load(AutoTokenizer, "tokenizer", name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one if files are missing
+        raise InputError(f"{name!r} has no tokenizer files. Save the tokenizer there, with save_pretrained.")
+    return tokenizer
+
+
+def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    return _load(AutoModelForCausalLM, "weights", name, dtype=dtype, trust_remote_code=False)
+
+
+def copy_to_cpu(model: PreTrainedModel, wanted: bool) -> PreTrainedModel | None:
+    """A plain model with whole weights of its own, on the ranks that want it. All ranks must call this."""
+    twin = Twin(model, stock_attention(model))
+    twin.gather()
+    try:
+        return replicate(twin.model, stock_attention(model), lambda p: p.to("cpu", copy=True)) if wanted else None
+    finally:
+        twin.release()
+
+
+def save_model(model: PreTrainedModel, tokenizer: Any, folder: Path) -> None:
+    """The folder appears whole or not at all."""
+    partial = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    # transformers loads generation settings that it refuses to save; they must not cost the weights.
+    generation_config, model.generation_config = model.generation_config, type(model.generation_config)()
+    model.save_pretrained(partial)
+    generation_config.to_json_file(partial / "generation_config.json")
+    tokenizer.save_pretrained(partial)
+    partial.rename(folder)

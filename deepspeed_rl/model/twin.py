@@ -1,0 +1,97 @@
+"""The twin: the training model's modules without DeepSpeed's hooks, holding views of its weights."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from . import zero
+from .arena import Arena
+
+_ALIGNMENT = 256
+_NOT_INHERITED = {*vars(nn.Module()), "forward", "_compiled_call_impl"}
+
+
+def language_model(holder: Any) -> PreTrainedModel:
+    """The causal language model in a DeepSpeed engine or any other wrapper, or the model itself."""
+    for module in holder.modules() if isinstance(holder, nn.Module) else ():
+        if isinstance(module, PreTrainedModel) and module.can_generate() and not module.config.is_encoder_decoder:
+            return module
+    raise ValueError(
+        f"Expected a transformers causal language model, or an engine that holds one; got {type(holder).__name__}."
+    )
+
+
+def replicate(model: Any, attention: str, weight_of: Callable[[nn.Parameter], Tensor] | None = None) -> Any:
+    """New modules of the same classes, in eval mode, without hooks and with a config of their own.
+
+    They share the model's parameters, or hold `weight_of(parameter)`, frozen. Tied weights stay tied.
+    """
+    copies: dict[int, Any] = {}
+
+    def parameter(p: nn.Parameter | None) -> nn.Parameter | None:
+        if p is not None and id(p) not in copies:
+            copies[id(p)] = nn.Parameter(weight_of(p), requires_grad=False) if weight_of else p
+        return None if p is None else copies[id(p)]
+
+    def module(source: nn.Module | None) -> Any:
+        if source is not None and id(source) not in copies:
+            clone = copies[id(source)] = object.__new__(type(source))
+            nn.Module.__init__(clone)
+            for name, value in vars(source).items():
+                if name not in _NOT_INHERITED:
+                    vars(clone)[name] = copy.deepcopy(value, copies) if isinstance(value, PreTrainedConfig) else value
+            # dict.items, because ZeRO-3 gathers a parameter that is looked up by name
+            clone._parameters.update({name: parameter(p) for name, p in dict.items(source._parameters)})
+            clone._buffers.update(source._buffers)
+            clone._non_persistent_buffers_set.update(source._non_persistent_buffers_set)
+            clone._modules.update({name: module(child) for name, child in source._modules.items()})
+        return None if source is None else copies[id(source)]
+
+    replica = module(model).eval()
+    for config in [c for c in copies.values() if isinstance(c, PreTrainedConfig)]:
+        config._attn_implementation = attention
+    return replica
+
+
+def _addresses(model: nn.Module) -> list[tuple[int, torch.dtype]]:
+    return [(t.data_ptr(), t.dtype) for t in itertools.chain(map(zero.stored, model.parameters()), model.buffers())]
+
+
+class Twin:
+    """Sharded or offloaded weights are gathered into a buffer whose address never changes; others are not copied.
+
+    `model` may be used only between `gather` and `release`.
+    """
+
+    def __init__(self, source: PreTrainedModel, attention: str) -> None:
+        self.source, self._built_on = source, _addresses(source)
+        self.device = source.device
+        sizes = {p: n * p.element_size() for p in source.parameters() if (n := zero.gathered_numel(p, self.device))}
+        offsets = list(itertools.accumulate((size + -size % _ALIGNMENT for size in sizes.values()), initial=0))
+        self.arena = Arena(offsets[-1], self.device) if sizes else None
+        self._buffers = {
+            p: self.arena.bytes[offset : offset + size].view(p.dtype)
+            for (p, size), offset in zip(sizes.items(), offsets, strict=False)
+            if self.arena
+        }
+        self.model: PreTrainedModel = replicate(source, attention, lambda p: zero.whole(p, self._buffers.get(p)))
+
+    def is_stale(self) -> bool:
+        """Whether the source's weights have moved, as they do in `deepspeed.initialize` and `model.to`."""
+        return _addresses(self.source) != self._built_on
+
+    def gather(self) -> None:
+        """Under ZeRO-3, all ranks must call this together."""
+        if self.arena:
+            self.arena.back(len(self.arena.bytes))
+        for parameter, buffer in self._buffers.items():
+            zero.gather(parameter, buffer)
+
+    def release(self) -> None:
+        if self.arena:
+            self.arena.release()

@@ -1,0 +1,47 @@
+"""From tokens to text and bytes. Models often have more ids than their tokenizer; those have no text."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        return {index: name for name, index in self.tokenizer.get_vocab().items()}
+
+    def text(self, ids: Sequence[int], special_tokens: bool = False) -> str:
+        known = [token for token in ids if token in self._names]
+        return self.tokenizer.decode(known, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
+
+    def pieces(self, special_tokens: bool = False) -> list[bytes]:
+        """The bytes that each id adds to a text."""
+        # Decoders treat the start of a text differently, so each token is decoded after another.
+        anchor = self.tokenizer.encode("a", add_special_tokens=False)[-1:]
+        if not self.text(anchor):
+            anchor = [next(index for index in sorted(self._names) if self.text([index]).isalnum())]
+        skip = len(self.text(anchor))
+        texts = self.tokenizer.batch_decode(
+            [[*anchor, index] for index in self._names],
+            skip_special_tokens=not special_tokens,
+            clean_up_tokenization_spaces=False,
+        )
+        pieces = [b""] * (max(self._names) + 1)
+        for (index, name), text in zip(self._names.items(), texts, strict=True):
+            pieces[index] = ("\ufffd" in text and _raw_bytes(name)) or text[skip:].encode()
+        return pieces
+
+
+def _raw_bytes(name: str) -> bytes | None:
+    """For a token that holds part of a character: SentencePiece's <0xE2>, or byte-level BPE's alphabet."""
+    if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):
+        return bytes.fromhex(name[3:5])
+    return bytes(map(_BYTE_OF_CHARACTER.__getitem__, name)) if set(name) <= _BYTE_OF_CHARACTER.keys() else None

@@ -1,0 +1,55 @@
+"""The one file that knows DeepSpeed's private attributes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return getattr(parameter, "ds_tensor", None) is not None
+
+
+def stored(parameter: Any) -> Tensor:
+    """What this rank keeps of a parameter: its ZeRO-3 shard, or all of it."""
+    return parameter.ds_tensor.data if is_sharded(parameter) else parameter.data
+
+
+def gathered_numel(parameter: Any, device: torch.device) -> int:
+    """The size of the buffer that `gather` needs, or 0 where the whole weight lies on `device` already."""
+    if not is_sharded(parameter):
+        return 0
+    shard, ranks = parameter.ds_tensor, dist.get_world_size(parameter.ds_process_group)
+    if shard.final_location == "nvme" or shard.dtype != parameter.dtype:
+        raise ValueError("Decoding cannot read weights that are quantized or offloaded to NVMe. Offload them to 'cpu'.")
+    return 0 if ranks == 1 and shard.device == device else ranks * shard.numel()
+
+
+def whole(parameter: Any, buffer: Tensor | None) -> Tensor:
+    """The full weight, as a view of the gather buffer or, without one, of DeepSpeed's own storage."""
+    if not is_sharded(parameter):
+        return parameter.data
+    return (stored(parameter) if buffer is None else buffer)[: parameter.ds_numel].view(parameter.ds_shape)
+
+
+def gather(parameter: Any, buffer: Tensor) -> None:
+    """A collective. It reads the shards directly, so DeepSpeed's prefetching and hooks never notice."""
+    shard = stored(parameter)
+    if shard.numel() == buffer.numel():
+        buffer.copy_(shard, non_blocking=True)
+    else:
+        dist.all_gather_into_tensor(buffer, shard.to(buffer.device, non_blocking=True), parameter.ds_process_group)
+
+
+@contextmanager
+def plain_linear() -> Iterator[None]:
+    """ZeRO-3 replaces `F.linear` for the whole process, with a function that breaks compiled graphs."""
+    replaced, F.linear = F.linear, torch._C._nn.linear
+    try:
+        yield
+    finally:
+        F.linear = replaced

@@ -1,0 +1,56 @@
+"""Captures the decode step as CUDA graphs, once for each of a few batch sizes."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+logger = logging.getLogger(__name__)
+
+Step = Callable[[], None]
+
+
+def padded_size(rows: int) -> int:
+    """8, 16, 32, 64, then multiples of 64."""
+    return rows + -rows % 64 if rows > 64 else max(8, 1 << (rows - 1).bit_length())
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Recorder:
+    """The graphs share one memory pool: they never run at once, and write their results to fixed buffers."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._can_capture = True
+
+    def capture(self, step: Step) -> Step:
+        """Runs `step` twice, then returns what replays it."""
+        step()  # compiles
+        if not self._can_capture or _waits_for_device(step):
+            if self._can_capture:
+                logger.warning("This model's forward waits for the GPU, so it decodes without CUDA graphs.")
+            self._can_capture = False
+            return step
+        graph = torch.cuda.CUDAGraph()
+        # Thread-local, because NCCL's watchdog may query the device meanwhile.
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            step()
+        return graph.replay
+
+
+def _waits_for_device(step: Step) -> bool:
+    """Routing to experts often does. A capture that failed on it would leave the stream unusable."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+    return False

@@ -1,0 +1,38 @@
+"""Computes the KV of prompts, many to a forward pass, and long ones in chunks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from ..model.forward import hidden_states
+from ..model.layouts import lay_out
+from .scheduler import Prefill
+
+KEYS_PER_TOKEN = 16  # a pass copies the keys that it sees, so cached prefixes need a bound too
+
+
+def _passes(prefills: list[Prefill], budget: int) -> Iterator[list[Prefill]]:
+    batch: list[Prefill] = []
+    tokens_in_batch = keys_in_batch = 0
+    for tokens, slots in prefills:
+        done = 0
+        while done < len(tokens):
+            chunk = tokens[done : done + budget - tokens_in_batch]
+            done += len(chunk)
+            batch.append(Prefill(chunk, slots[: len(slots) - len(tokens) + done]))
+            tokens_in_batch, keys_in_batch = tokens_in_batch + len(chunk), keys_in_batch + len(batch[-1].slots)
+            if tokens_in_batch == budget or keys_in_batch >= KEYS_PER_TOKEN * budget:
+                yield batch
+                batch, tokens_in_batch, keys_in_batch = [], 0, 0
+    if batch:
+        yield batch
+
+
+def prefill(model: PreTrainedModel, prefills: list[Prefill], budget: int) -> None:
+    """No logits are needed: a prompt's last token goes through the decode step."""
+    for batch in _passes(prefills, budget):
+        runs, keys = [np.asarray(p.tokens) for p in batch], [np.asarray(p.slots) for p in batch]
+        with torch.compiler.set_stance("force_eager"):  # the compiled layers are for decode
+            hidden_states(model, lay_out(runs, keys, model.device, to_cache=True))

@@ -1,0 +1,116 @@
+"""Decides which sequences run and where their KV lies. Plain Python; it knows no tensors."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .base import Completion
+from .slots import Node, SlotPool, Slots, no_slots
+
+
+@dataclass(eq=False)
+class Sequence:
+    """A request that holds slots. Its last token has no KV yet: it is the input of the next decode step."""
+
+    completion: Completion
+    node: Node  # the prefix that it holds in the pool's tree
+    shared: int  # that prefix's length; the slots after it are its own
+    slots: Slots = field(default_factory=no_slots)
+
+
+class Prefill(NamedTuple):
+    """Tokens whose KV goes to the last of `slots`; the slots before hold their prefix."""
+
+    tokens: list[int]
+    slots: Slots
+
+
+def length(completion: Completion) -> int:
+    return len(completion.prompt_ids) + len(completion.generated_ids)
+
+
+def remaining(completion: Completion) -> int:
+    return completion.sampling.max_new_tokens - len(completion.generated_ids)
+
+
+def _cacheable(completion: Completion) -> list[int]:
+    return (completion.prompt_ids + completion.generated_ids)[:-1]
+
+
+def _slots_for(completion: Completion, steps: int) -> int:
+    return length(completion) - 1 + min(steps, remaining(completion))
+
+
+class Scheduler:
+    """First come, first served. When slots run out the youngest are set aside, so the oldest always finishes."""
+
+    def __init__(self, max_rows: int) -> None:
+        self.max_rows = max_rows
+        self.pool = SlotPool(0)
+        self.waiting: OrderedDict[Completion, None] = OrderedDict()
+        self.running: dict[Completion, Sequence] = {}  # oldest first
+        self.set_aside = 0
+
+    def reset(self, capacity: int) -> None:
+        """Forgets all KV. Running requests wait again, and will be recomputed."""
+        for completion in reversed(self.running):
+            self._wait_first(completion)
+        self.running, self.pool = {}, SlotPool(capacity)
+
+    def add(self, completion: Completion) -> None:
+        needed = _slots_for(completion, remaining(completion))
+        if needed > self.pool.capacity:
+            raise ValueError(
+                f"the request needs {needed} tokens of KV cache, and the cache holds {self.pool.capacity}. "
+                "Raise kv_cache_tokens or lower max_new_tokens"
+            )
+        self.waiting[completion] = None
+
+    def remove(self, completion: Completion) -> None:
+        """What the request has computed stays in the prefix cache until its slots are needed."""
+        self.waiting.pop(completion, None)
+        if sequence := self.running.pop(completion, None):
+            tokens = _cacheable(completion)
+            node, known = self.pool.hold(tokens)
+            self.pool.free(sequence.slots[sequence.shared : len(known)] + sequence.slots[len(tokens) :])
+            self.pool.release(self.pool.extend(node, tokens[len(known) :], sequence.slots[len(known) : len(tokens)]))
+            self.pool.release(sequence.node)
+
+    def schedule(self, steps: int) -> list[Prefill]:
+        """Gives every running sequence slots for `steps` more tokens. The prefills must run first, in order."""
+        for completion, sequence in list(self.running.items()):
+            needed = _slots_for(completion, steps) - len(sequence.slots)
+            while completion in self.running and needed > self.pool.available:
+                youngest = next(reversed(self.running))
+                self.remove(youngest)
+                self._wait_first(youngest)
+                self.set_aside += 1
+            if completion in self.running:
+                sequence.slots += self.pool.take(max(0, needed))
+        prefills = []
+        while self.waiting and (prefill := self._start(next(iter(self.waiting)), steps)):
+            prefills.append(prefill)
+        if self.waiting and not self.running:  # the cache has shrunk since the request was added
+            self.add(next(iter(self.waiting)))
+        return [prefill for prefill in prefills if prefill.tokens]
+
+    def _start(self, completion: Completion, steps: int) -> Prefill | None:
+        if len(self.running) >= min(self.max_rows, completion.sampling.continuous_batch_size or self.max_rows):
+            return None
+        tokens = _cacheable(completion)
+        node, slots = self.pool.hold(tokens)
+        known = len(slots)
+        needed = _slots_for(completion, steps) - known
+        if needed + steps * len(self.running) > self.pool.available:  # or it would be set aside at once
+            self.pool.release(node)
+            return None
+        slots += self.pool.take(needed)
+        # Entered before it is computed, so that the prompt's other samples find it.
+        node = self.pool.extend(node, tokens[known:], slots[known : len(tokens)])
+        del self.waiting[completion]
+        self.running[completion] = Sequence(completion, node, len(tokens), slots)
+        return Prefill(tokens[known:], slots[: len(tokens)])
+
+    def _wait_first(self, completion: Completion) -> None:
+        self.waiting[completion] = None
+        self.waiting.move_to_end(completion, last=False)

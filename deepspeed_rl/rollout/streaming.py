@@ -1,0 +1,231 @@
+"""What all our engines share: requests that arrive and leave at any time, and `generate` on top of them."""
+
+import asyncio
+import functools
+import operator
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..model.limits import ModelLimits
+from ..model.vocabulary import Vocabulary
+from ..seeds import derive_seed
+from .base import (
+    MAX_EOS_IDS,
+    Completion,
+    FinishReason,
+    RolloutBatch,
+    RolloutEngine,
+    RolloutRequest,
+    SamplingConfig,
+    adopt,
+)
+from .batches import to_batch, unpad
+from .stopping import accept
+
+
+def _fresh_seed() -> int:
+    return derive_seed(int(torch.randint(2**62, (), device="cpu")), dist.get_rank() if dist.is_initialized() else 0)
+
+
+class StreamingEngine(RolloutEngine):
+    """Not thread-safe: one thread owns the engine, and with it the device.
+
+    A subclass implements `_advance`, and those of the other underscored hooks that it needs.
+    """
+
+    def __init__(self, tokenizer: Any, limits: ModelLimits) -> None:
+        self.tokenizer, self.limits = tokenizer, limits
+        self.version = 0
+        self._is_awake = False
+        self._open: dict[Completion, asyncio.Future[Completion] | None] = {}  # in order of arrival
+        self._ended: list[Completion] = []
+        self._driver: asyncio.Task[None] | None = None
+
+    @abstractmethod
+    def _advance(self) -> None:
+        """Works on the open requests for a while, and hands their new tokens to `_record`."""
+
+    def _wake(self) -> None:
+        """Takes the current weights, and memory to decode with."""
+
+    def _sleep(self) -> None:
+        """Gives the memory back and forgets all that was computed. Requests may still be open."""
+
+    def _admit(self, completion: Completion) -> None:
+        """A request has arrived. Raises ValueError if it can never run."""
+
+    def _dismiss(self, completion: Completion) -> None:
+        """A request has ended or been interrupted."""
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """Holds the weights and the KV cache. Under ZeRO-3 all ranks enter it. Leaving interrupts open requests."""
+        if self._is_awake:
+            yield
+            return
+        try:
+            self._wake()
+            self._is_awake = True
+            yield
+        finally:
+            self.interrupt()
+            self._is_awake = False
+            self._sleep()
+
+    def sync_weights(self, step: int) -> None:
+        self.version = step
+        if self._is_awake:
+            self._sleep()
+            self._wake()
+
+    def generate(self, request: RolloutRequest, sampling: SamplingConfig) -> RolloutBatch:
+        sampling = adopt(SamplingConfig, sampling)
+        seed = _fresh_seed() if sampling.seed is None else sampling.seed
+        completions: list[Completion] = []
+        repeats: Counter[int] = Counter()
+        with self.awake():  # first, so that a rank with bad input does not leave the others waiting
+            sampling.check()
+            try:
+                for row, prompt in enumerate(unpad(request)):
+                    key = derive_seed(seed, *prompt)  # not the row: a prompt gives the same samples in any batch
+                    for _ in range(sampling.n_samples_per_prompt):
+                        repeats[key] += 1
+                        one = replace(sampling, n_samples_per_prompt=1, seed=derive_seed(key, repeats[key]))
+                        completions.append(self._submit(prompt, one, f"Row {row}"))
+                for completion in completions:
+                    while completion.finish_reason is None:
+                        self.step()
+            finally:
+                for completion in completions:
+                    self.interrupt(completion)
+        return to_batch(request, completions, sampling.n_samples_per_prompt, self.limits.pad_id)
+
+    def submit(self, prompt_ids: Sequence[int], sampling: SamplingConfig) -> Completion:
+        """Queues one request. The result fills in as `step` is called."""
+        return self._submit(prompt_ids, adopt(SamplingConfig, sampling), "Request")
+
+    def step(self) -> list[Completion]:
+        """Decodes for a moment, and returns the requests that ended."""
+        self._ended = []
+        try:
+            if self._open:
+                self._advance()
+        except BaseException as error:
+            self._abort(error)
+            raise
+        return self._ended
+
+    def interrupt(self, completion: Completion | None = None) -> list[Completion]:
+        """Pauses one request, or all, and returns those that were open. They keep what they have generated."""
+        paused = [c for c in (list(self._open) if completion is None else [completion]) if c in self._open]
+        for each in paused:
+            self._end(each, "interrupted")
+        return paused
+
+    def resume(self, completion: Completion) -> Completion:
+        """Queues an interrupted request again, with what is left of its `max_new_tokens`."""
+        if completion.finish_reason != "interrupted":
+            raise ValueError(
+                f"Only an interrupted request can resume; this one is {completion.finish_reason or 'open'}."
+            )
+        self._enter(completion)
+        return completion
+
+    async def generate_async(self, prompt_ids: Sequence[int], sampling: SamplingConfig) -> Completion:
+        """One response. Concurrent calls share batches; cancelling one frees its place."""
+        return await self._wait(self.submit(prompt_ids, sampling))
+
+    async def resume_async(self, completion: Completion) -> Completion:
+        return await self._wait(self.resume(completion))
+
+    def _submit(self, prompt_ids: Sequence[int], sampling: SamplingConfig, label: str) -> Completion:
+        try:
+            prompt = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else prompt_ids
+            eos_ids = self.limits.eos_ids if sampling.eos_token_ids is None else tuple(sampling.eos_token_ids)
+            seed = _fresh_seed() if sampling.seed is None else sampling.seed % 2**63
+            completion = Completion(
+                list(map(operator.index, prompt)), replace(sampling, eos_token_ids=eos_ids, seed=seed)
+            )
+            self._check(completion.prompt_ids, completion.sampling)
+            self._enter(completion)
+        except ValueError as error:
+            raise ValueError(f"{label}: {error}") from None
+        return completion
+
+    def _check(self, prompt: list[int], sampling: SamplingConfig) -> None:
+        sampling.check()
+        vocab_size, context, _, _ = self.limits
+        eos_ids = sampling.eos_token_ids or ()
+        if sampling.n_samples_per_prompt != 1:
+            raise ValueError("n_samples_per_prompt must be 1 here. Send the prompt once a sample; it is computed once.")
+        if not prompt:
+            raise ValueError("the prompt is empty; it needs at least 1 token")
+        for token in min(prompt), max(prompt):
+            if not 0 <= token < vocab_size:
+                raise ValueError(f"token id {token} is outside the model's vocabulary, [0, {vocab_size})")
+        if len(prompt) + sampling.max_new_tokens > context:
+            raise ValueError(
+                f"{len(prompt)} prompt tokens + {sampling.max_new_tokens} new ones exceed the model's context of {context}"
+            )
+        if len(eos_ids) > MAX_EOS_IDS or min(eos_ids, default=0) < 0:
+            raise ValueError(f"eos_token_ids may hold at most {MAX_EOS_IDS} ids, none negative; got {list(eos_ids)}")
+
+    def _enter(self, completion: Completion) -> None:
+        if not self._is_awake:
+            raise RuntimeError("Streaming calls run inside `with rollout.awake():`.")
+        self._admit(completion)
+        completion.finish_reason = None
+        self._open[completion] = None
+
+    @functools.cached_property
+    def _pieces(self) -> list[bytes]:
+        return Vocabulary(self.tokenizer).pieces(special_tokens=True)
+
+    def _record(self, completion: Completion, tokens: list[int], logprobs: list[float]) -> None:
+        """Appends tokens up to the first that ends the request."""
+        count, reason = accept(completion, tokens, self._pieces if completion.sampling.stop else [])
+        completion.generated_ids += tokens[:count]
+        completion.logprobs += logprobs[:count]
+        completion.versions += [self.version] * count
+        if reason:
+            self._end(completion, reason)
+            self._ended.append(completion)
+
+    def _end(self, completion: Completion, reason: FinishReason) -> None:
+        completion.finish_reason = reason
+        waiter = self._open.pop(completion)
+        self._dismiss(completion)
+        if waiter and not waiter.done():
+            waiter.set_result(completion)
+
+    def _abort(self, error: BaseException) -> None:
+        """After a failure nobody waits for ever, and every request can be resumed."""
+        for waiter in self._open.values():
+            if waiter and not waiter.done() and isinstance(error, Exception):
+                waiter.set_exception(error)
+        self.interrupt()
+
+    async def _wait(self, completion: Completion) -> Completion:
+        waiter = self._open[completion] = asyncio.get_running_loop().create_future()
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            return await waiter
+        finally:
+            if self._open.get(completion) is waiter:
+                self.interrupt(completion)
+
+    async def _drive(self) -> None:
+        while any(self._open.values()):
+            try:
+                self.step()
+            except Exception:  # `step` has handed it to every waiter
+                return
+            await asyncio.sleep(0)

@@ -1,0 +1,50 @@
+"""What a GPU would trace. The meta device takes the FlashAttention path, with shapes and no values."""
+
+import functools
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
+from deepspeed_rl.kernels import packed_attention
+from deepspeed_rl.model.forward import compile_layers
+from deepspeed_rl.model.policy import Policy, Row
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter, fullgraph=True))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield counter
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(("kind", "window"), [("qwen2", None), ("mistral", 4)])
+def test_training_layers_compile_once_without_a_break(compiler, kind, window, monkeypatch):
+    monkeypatch.setattr(packed_attention, "GPU_HAS_FLASH", True)
+    monkeypatch.setattr(packed_attention, "flash_attn_varlen_func", None)
+    meta = torch.device("meta")
+    policy = Policy(tiny.model(kind, num_hidden_layers=3, sliding_window=window).to(meta, torch.bfloat16), 1.0)
+    assert len(compile_layers(policy.model)) == 3
+    for lengths in (33,), (9, 2, 5), (2,), (100, 70), (3, 3, 3, 3, 3):  # the first packs as many tokens as the width
+        rows = [Row(np.array(tokens), np.arange(len(tokens)) > 0) for tokens in tiny.prompts(*lengths)]
+        policy(rows, meta).sum().backward()
+    assert "_flash_attention_forward" in compiler.graphs[-1].code
+    assert all(parameter.grad is not None for parameter in policy.parameters())
+
+
+def test_decode_layers_compile_once_for_all_batch_sizes(compiler, tokenizer, stand_in_graphs, monkeypatch):
+    from deepspeed_rl.rollout import graphs
+
+    monkeypatch.setattr(graphs.Recorder, "capture", lambda _, step: step)
+    model = tiny.model(num_hidden_layers=3)
+    rollout = build_rollout(RolloutConfig(use_graph_capture=True, kv_cache_tokens=4096), model, tokenizer)
+    for lengths, samples in ((4, 9), 16), ((30,), 1), ((1, 2, 3), 30):
+        batch = rollout.generate(tiny.request(tiny.prompts(*lengths)), SamplingConfig(5, n_samples_per_prompt=samples))
+        tiny.assert_plain_logprobs(model, batch)
+    assert "decode_attention" in compiler.graphs[-1].code

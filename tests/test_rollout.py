@@ -1,0 +1,158 @@
+import copy
+import dataclasses
+
+import pytest
+import tiny
+import torch
+
+from deepspeed_rl import RolloutBatch, RolloutConfig, RolloutEngine, RolloutRequest, SamplingConfig, build_rollout
+from deepspeed_rl.kernels import decode_attention, sampler
+
+PROMPTS = tiny.prompts(1, 5, 17)
+
+
+def engine(model, tokenizer, **settings):
+    return build_rollout(RolloutConfig(**settings), model, tokenizer)
+
+
+def scripted_model(successors):
+    """A model whose greedy next token depends on the last one alone."""
+    model = tiny.model(tie_word_embeddings=False)
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.zero_()
+            layer.mlp.down_proj.weight.zero_()
+        model.model.embed_tokens.weight.copy_(torch.eye(32))
+        model.lm_head.weight.zero_()
+        for token, successor in successors.items():
+            model.lm_head.weight[successor, token] = 1
+    return model
+
+
+@pytest.mark.parametrize("name", ["RolloutConfig", "SamplingConfig", "RolloutRequest", "RolloutBatch"])
+def test_types_begin_with_deepspeeds_fields(name):
+    from deepspeed.runtime import rollout as theirs
+
+    import deepspeed_rl
+
+    wanted, ours = ([(f.name, f.default) for f in dataclasses.fields(getattr(m, name))] for m in (theirs, deepspeed_rl))
+    assert ours[: len(wanted)] == wanted
+    assert all(default is not dataclasses.MISSING for _, default in ours[len(wanted) :])
+
+
+def test_the_abstract_class_and_the_shape_checks():
+    assert RolloutEngine.__abstractmethods__ == {"generate", "sync_weights"} and RolloutEngine.name == "base"
+    ids = torch.zeros(2, 3)
+    for kind, *fields in (
+        (RolloutRequest, ids[0], ids[0]),
+        (RolloutRequest, ids, ids.T),
+        (RolloutBatch, ids[0], ids[0], ids[0]),
+        (RolloutBatch, ids, ids.T, ids[:, 0]),
+        (RolloutBatch, ids, ids, ids[0]),
+        (RolloutBatch, ids, ids, ids[:, 0], ids.T),
+    ):
+        with pytest.raises(ValueError):
+            kind(*fields)
+    batch = RolloutBatch(ids, ids, ids[:, 0])
+    assert (batch.batch_size, batch.seq_len) == (2, 3)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_logprobs_are_the_plain_forwards_before_and_after_an_update(tokenizer, graphs, request):
+    if graphs:
+        request.getfixturevalue("stand_in_graphs")
+    model = tiny.model()
+    rollout = engine(model, tokenizer, use_graph_capture=graphs, compile=False)
+    sampling = SamplingConfig(20, temperature=0.5, top_k=4, n_samples_per_prompt=3, seed=0)
+    for _ in range(2):
+        batch = rollout.generate(tiny.request(PROMPTS), sampling)
+        tiny.assert_plain_logprobs(model, batch, 0.5)
+        assert batch.input_ids[:, :17].equal(tiny.request(PROMPTS).prompt_ids.repeat_interleave(3, 0))
+        assert batch.response_start_idx.tolist() == [17] * 9 and batch.logprobs.dtype == torch.float32
+        assert batch.input_ids.equal(engine(model, tokenizer).generate(tiny.request(PROMPTS), sampling).input_ids)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+
+
+def test_weights_that_have_moved_are_followed(tokenizer, stand_in_graphs):
+    model = tiny.model()
+    rollout = engine(model, tokenizer, use_graph_capture=True, compile=False)
+    rollout.generate(tiny.request(PROMPTS), SamplingConfig(4))
+    model.load_state_dict(tiny.model(seed=1).state_dict(), assign=True)
+    tiny.assert_plain_logprobs(model, rollout.generate(tiny.request(PROMPTS), SamplingConfig(4)))
+    rollout.shutdown()
+    with torch.inference_mode():
+        rollout.generate(tiny.request(PROMPTS), SamplingConfig(4))
+    with torch.autocast("cpu", torch.bfloat16):
+        batch = rollout.generate(tiny.request(PROMPTS), SamplingConfig(4))
+    tiny.assert_plain_logprobs(model, batch)
+
+
+def test_the_triton_kernels_decode_the_same_batch(tokenizer, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("the GPU tests run them natively")
+    rollout, sampling = engine(tiny.model(), tokenizer), SamplingConfig(3, n_samples_per_prompt=2, seed=0)
+    expected = rollout.generate(tiny.request(PROMPTS[1:]), sampling)
+    monkeypatch.setattr(decode_attention, "attend_torch", decode_attention.attend_triton)
+    monkeypatch.setattr(decode_attention, "PROGRAMS_TO_FILL_A_GPU", 16)
+    monkeypatch.setattr(sampler, "sample_torch", sampler.sample_triton)
+    batch = rollout.generate(tiny.request(PROMPTS[1:]), sampling)
+    torch.testing.assert_close((batch.input_ids, batch.logprobs), (expected.input_ids, expected.logprobs))
+
+
+def test_the_callers_model_is_left_as_it_was(tokenizer):
+    model = tiny.model(attention_dropout=0.5)
+    greedy = engine(copy.deepcopy(model), tokenizer).generate(tiny.request(PROMPTS), SamplingConfig(8, 0))
+    model.train().gradient_checkpointing_enable()
+    before = [set(vars(module)) for module in model.modules()], model.config.to_dict()
+    rollout = engine(model, tokenizer)
+    assert rollout.generate(tiny.request(PROMPTS), SamplingConfig(8, 0)).input_ids.equal(greedy.input_ids)
+    assert before == ([set(vars(module)) for module in model.modules()], model.config.to_dict())
+    assert model.training and all(p.requires_grad and p.grad is None for p in model.parameters())
+    assert [p.data_ptr() for p in rollout._twin.model.parameters()] == [p.data_ptr() for p in model.parameters()]
+
+
+def test_pad_equal_to_eos_is_masked_by_position():
+    tokenizer, model = tiny.tokenizer(), scripted_model({4: 5, 5: 6, 6: 2, 7: 7})
+    tokenizer.pad_token = tokenizer.eos_token = "<bos>"
+    batch = engine(model, tokenizer).generate(tiny.request([[2, 4], [3, 2, 7]], pad=2), SamplingConfig(4, 0))
+    assert batch.input_ids.tolist() == [[2, 2, 4, 5, 6, 2, 2], [3, 2, 7, 7, 7, 7, 7]]
+    assert batch.attention_mask.tolist() == [[0, 1, 1, 1, 1, 1, 0], [1] * 7]
+    model = tiny.model()
+    tiny.assert_plain_logprobs(
+        model, engine(model, tokenizer).generate(tiny.request([[3, 2, 7]], 2), SamplingConfig(4))
+    )
+
+
+def test_every_eos_of_the_generation_config_ends_a_response(tokenizer):
+    model = scripted_model({4: 7, 7: 26, 26: 9, 9: 0, 0: 9})
+    model.generation_config.eos_token_id = [1, 26]
+    batch = engine(model, tokenizer).generate(tiny.request([[4], [26]]), SamplingConfig(3, 0))
+    assert tiny.responses(batch) == [[7, 26], [9, tiny.PAD, 9]]
+    assert batch.finish_reasons == ["eos", "length"]
+
+
+def test_a_prompt_is_prefilled_once_and_finished_rows_leave(tokenizer):
+    rollout, rows = engine(tiny.model(), tokenizer), []
+    rollout._twin.model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
+    batch = rollout.generate(tiny.request([[3] * 10, [4] * 20]), SamplingConfig(40, n_samples_per_prompt=8, seed=0))
+    assert rollout.stats["prefill_tokens"] == 9 + 19
+    assert sum(rows) == sum(map(len, tiny.responses(batch))) < 16 * len(rows)
+    assert not any(arena.backed for arena in rollout._cache._arenas)
+
+
+def test_graphs_are_captured_once_and_the_host_looks_once_a_burst(tokenizer, stand_in_graphs):
+    rollout = engine(tiny.model(), tokenizer, use_graph_capture=True, compile=False)
+    for lengths, new in ((3, 9, 4), 40), ((30,), 7), ((2, 50, 8, 8), 33):
+        rollout.generate(tiny.request(tiny.prompts(*lengths)), SamplingConfig(new, n_samples_per_prompt=4, seed=0))
+    assert len(stand_in_graphs) == 2  # 16 rows, and 8
+    replays = sum(graph.replays for graph in stand_in_graphs)
+    with rollout.awake():
+        completion = rollout.submit([3], SamplingConfig(40, eos_token_ids=[]))
+        assert [(rollout.step(), len(completion.generated_ids)) for _ in range(3)] == [
+            ([], 16),
+            ([], 32),
+            ([completion], 40),
+        ]
+    assert len(stand_in_graphs) == 2 and sum(graph.replays for graph in stand_in_graphs) == replays + 40
