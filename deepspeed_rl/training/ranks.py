@@ -1,0 +1,46 @@
+"""Joins the process group, and exchanges Python objects between ranks."""
+
+import os
+from typing import TypeVar
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+from ..errors import InputError
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    """Also before the group exists."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_device() -> torch.device:
+    kind = deepspeed.get_accelerator().device_name()
+    if kind not in ("cpu", "cuda"):
+        raise InputError(f"Training runs on NVIDIA GPUs and CPUs, not on {kind}. Set DS_ACCELERATOR=cpu.")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if kind == "cuda" else torch.device("cpu")
+
+
+def join(device: torch.device) -> None:
+    """Without a launcher this process is a group of one, which needs no port."""
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:  # DeepSpeed would spend a minute compiling its shared-memory collectives
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if not dist.is_initialized() and "RANK" not in os.environ:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    os.environ.setdefault("LOCAL_RANK", "0")
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False)
+
+
+def exchange(items: list[T]) -> list[T]:
+    """Every rank's items, on every rank."""
+    if dist.get_world_size() == 1:
+        return items
+    parts: list[list[T]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(parts, items)
+    return [item for part in parts for item in part]

@@ -1,0 +1,102 @@
+"""From a step's experiences to DeepSpeed updates. Every rank has all experiences, and makes the same plan."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..algorithms import clipped_loss, group_advantages
+from ..experience import Experience
+from ..model.layouts import upload
+from ..model.policy import Row
+from .deepspeed_config import Batching
+from .packing import plan_micro_batches
+
+# ZeRO needs as many backward passes on every rank. A rank that has run out trains on this, with zero loss.
+_FILLER = Row(np.zeros(3, np.int64), np.array([False, True, True]))
+
+
+@dataclass
+class _MicroBatch:
+    """The tensors have one value for each action."""
+
+    rows: list[Row]
+    advantages: Tensor
+    sampled_logprobs: Tensor  # NaN where there is nothing to compare with
+    old_logprobs: Tensor | None = None
+
+
+class Updater:
+    def __init__(self, engine: Any, batching: Batching, token_budget: int, device: torch.device) -> None:
+        self.engine, self.batching, self.token_budget, self.device = engine, batching, token_budget, device
+
+    def __call__(self, experiences: Sequence[Experience]) -> dict[str, float]:
+        rewards = torch.tensor([math.nan if e.reward is None else e.reward for e in experiences], dtype=torch.float64)
+        advantages = group_advantages(rewards, torch.tensor([e.id.task for e in experiences])).tolist()
+        shares = [slice(i, i + self.batching.update) for i in range(0, len(experiences), self.batching.update)]
+        updates = [self._micro_batches(experiences[share], advantages[share]) for share in shares]
+        self._totals = torch.zeros(3, dtype=torch.float64, device=self.device)  # loss, gap, tokens in the gap
+        with torch.no_grad():  # the first update reads its old log-probabilities off its own forward pass
+            for batch in itertools.chain(*updates[1:]):
+                batch.old_logprobs = self._observe(batch, self.engine(batch.rows, self.device))
+        learning_rate = self.engine.get_lr()[0]
+        norms = [
+            self._update(batches, sum(len(e.logprobs) for e in experiences[share]))
+            for batches, share in zip(updates, shares, strict=True)
+        ]
+        dist.all_reduce(self._totals)
+        loss, gap, compared = self._totals.tolist()
+        return {
+            "loss": loss / len(updates),
+            "grad_norm": statistics.fmean(norms),
+            "lr": learning_rate,
+            "logprob_gap": gap / compared if compared else math.nan,
+        }
+
+    def _micro_batches(self, experiences: Sequence[Experience], advantages: list[float]) -> list[_MicroBatch]:
+        acted = [i for i, experience in enumerate(experiences) if experience.logprobs]
+        # A zero advantage gives a zero gradient. One row always runs, so that logprob_gap is measured.
+        kept = [i for i in acted if advantages[i]] or acted[:1]
+        rows = [Row(np.array(experiences[i].tokens), np.array(experiences[i].action_mask)) for i in kept]
+        groups = [list(g) for _, g in itertools.groupby(range(len(kept)), lambda i: experiences[kept[i]].id.task)]
+        inputs = [row.tokens[:-1] for row in rows]
+        plan = plan_micro_batches(inputs, groups, self.token_budget, dist.get_world_size(), self.batching.micro_batch)
+        batches = []
+        for members in plan[dist.get_rank()]:
+            sampled = [np.array(experiences[kept[i]].logprobs) for i in members] or [np.full(2, np.nan)]
+            per_action = np.repeat([advantages[kept[i]] for i in members] or [0.0], [len(s) for s in sampled])
+            tensors = (upload(values, self.device, torch.float32) for values in (per_action, np.concatenate(sampled)))
+            batches.append(_MicroBatch([rows[i] for i in members] or [_FILLER], *tensors))
+        return batches
+
+    def _observe(self, batch: _MicroBatch, logprobs: Tensor) -> Tensor:
+        """Compares the trainer's log-probabilities before any update with the sampler's, and returns them."""
+        known = ~batch.sampled_logprobs.isnan()
+        self._totals[1] += torch.where(known, (logprobs - batch.sampled_logprobs).abs(), 0).sum()
+        self._totals[2] += known.sum()
+        return logprobs
+
+    def _update(self, batches: list[_MicroBatch], actions: int) -> float:
+        """One optimizer step on the mean loss over `actions`, skipped ones included. Returns the gradient's norm."""
+        engine = self.engine
+        for batch in batches:
+            engine.set_gradient_accumulation_boundary(batch is batches[-1])
+            logprobs = engine(batch.rows, self.device)
+            old = self._observe(batch, logprobs.detach()) if batch.old_logprobs is None else batch.old_logprobs
+            loss = clipped_loss(logprobs, old, batch.advantages).sum() / max(actions, 1)
+            self._totals[0] += loss.detach()
+            engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
+        norm = None
+        if not engine.zero_optimization_stage():  # DeepSpeed reports no norm there
+            gradients = [p.grad.float() for p in engine.module.parameters() if p.grad is not None]
+            norm = torch.nn.utils.get_total_norm(gradients) / getattr(engine.optimizer, "cur_scale", 1)
+        engine.step()
+        norm = engine.get_global_grad_norm() if norm is None else norm
+        return math.nan if norm is None else float(norm)

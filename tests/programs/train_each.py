@@ -1,0 +1,15 @@
+"""Trains every config in a JSON list, so that one launch serves many cases. The decode step runs as stand-in graphs."""
+
+import json
+import sys
+from pathlib import Path
+
+import stand_in
+
+from deepspeed_rl import Trainer
+
+graphs = stand_in.install(setattr)
+for config in json.loads(Path(sys.argv[-1]).read_text()):
+    config["rl"]["rollout"] = {"compile": False, "kv_cache_tokens": 4096}
+    Trainer(config).train()
+assert graphs

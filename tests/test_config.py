@@ -1,0 +1,114 @@
+import json
+
+import pytest
+import torch
+
+from deepspeed_rl import Trainer
+from deepspeed_rl.config import read_config
+from deepspeed_rl.errors import InputError
+from deepspeed_rl.training.deepspeed_config import resolve
+
+
+def test_overrides_take_json_or_a_bare_string(config):
+    overrides = ["rl.steps=5", "rl.model=a/b=c", 'rl.sampling.stop=["x"]', "bf16.enabled=auto", "rl.sampling.top_p=1"]
+    parsed = read_config(config, overrides)
+    assert (parsed.rl.steps, parsed.rl.model, parsed.rl.sampling.stop) == (5, "a/b=c", ["x"])
+    assert parsed.deepspeed["bf16"] == {"enabled": "auto"} and config["rl"]["steps"] == 3
+
+
+def test_a_model_and_data_are_enough_and_paths_may_be_relative_to_the_config(project):
+    (project / "least.json").write_text(json.dumps({"rl": {"model": "model", "data": {"train": "train.jsonl"}}}))
+    parsed = read_config(project / "least.json", ["rl.sampling.max_new_tokens=8"])
+    assert "7 for training" in Trainer(parsed).describe()
+    assert parsed.rl.rollout.use_graph_capture and parsed.rl.sampling.n_samples_per_prompt == 8
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rl.step=3", "'rl.step'. Did you mean 'steps'"),
+        ("rl.sampling.temprature=1", "'rl.sampling.temprature'. Did you mean 'temperature'"),
+        ("zero_optimisation.stage=1", "Did you mean 'zero_optimization'"),
+        ("zero_optimization.stge=1", "Did you mean 'stage'"),
+        ("zero_optimization.stage=4", "stage = 4"),
+        ('zero_optimization.offload_optimizer={"devise": "cpu"}', "Did you mean 'device'"),
+        ("bf16.enable=true", "Did you mean 'enabled'"),
+        ("bf16.enabled=yes", "true, false or"),
+        ("data_types.grad_acum_dtype=fp32", "Did you mean 'grad_accum_dtype'"),
+        ("optimizer.type=AdamWW", "Did you mean 'AdamW'"),
+        ("optimizer.parms.lr=1", "Did you mean 'params'"),
+        ("optimizer.params.momentun=0.9", "Did you mean 'momentum'"),
+        ("optimizer.params.lr=-1", "Invalid learning rate"),
+        ("optimizer.params.lr=auto", 'optimizer.params.lr cannot be "auto"'),
+        ("scheduler.type=WarmUp", "Did you mean 'WarmupLR'"),
+        ("scheduler.type=WarmupDecayLR", "total_num_steps"),
+        ("tensor_parallel.autotp_size=2", "does not work with this trainer"),
+        ("train_batch_size=5", "5 sequences.*does not divide a step's 12"),
+        ("rl.steps=many", 'rl.steps: input should be a valid integer; got "many"'),
+        ("rl.steps=true", "rl.steps: input should be a valid integer"),
+        ("rl.steps=0", "rl.steps must be at least 1"),
+        ("rl.steps", "KEY=VALUE"),
+        ("rl.steps.x=1", "'steps' is a value"),
+        ("rl.data=x.jsonl", "rl.data must be an object"),
+        ("rl.sampling.top_p=0", r"rl.sampling.top_p must lie in \(0, 1\]"),
+        ("rl.sampling.n_samples_per_prompt=1", "one sample teaches nothing"),
+        ("rl.sampling.temperature=0", "greedy ones are all alike"),
+        ("rl.sampling.max_new_tokens=125", "line 1: 4 prompt tokens.*context of 128"),
+        ("rl.rollout.engine=hybrid", "Did you mean 'hybrid_engine'"),
+        ("rl.rollout.max_batch_size=0", "rl.rollout: max_batch_size must be at least 1"),
+        ("rl.rollout.kv_cache_tokens=9", "Raise rl.rollout.kv_cache_tokens"),
+        ("rl.algorithm.name=gpro", "Did you mean 'grpo'"),
+        ("rl.max_staleness=2", "on-policy only"),
+        ("rl.model=null", "rl.model is missing"),
+        ("rl.model=./nowhere", "no folder './nowhere'"),
+        ("rl.data.train=null", "rl.data.train is missing"),
+        ("rl.data.eval=nowhere.jsonl", "rl.data.eval: there is no file at .*nowhere.jsonl"),
+        ("rl.data.prompt_key=promt", "no column 'promt'.*Did you mean 'prompt'"),
+        ("rl.reward=last_numbr", "Did you mean 'last_number'"),
+        ("rl.reward=nowhere.py:f", "no file at .*nowhere.py"),
+        ("rl.reward=no.such.module:f", "no module 'no.such.module'"),
+        ("rl.reward=json:lods", "Did you mean 'loads'"),
+        ("rl.reward=json:loads", "takes 's'.*no such column"),
+    ],
+)
+def test_bad_input_is_named_before_weights_are_loaded(config, override, message):
+    with pytest.raises(InputError, match=message):
+        Trainer(read_config(config, [override]))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"rl": {},}', "line 1 column"),
+        ("[]", "one JSON object"),
+        ("{}", 'needs an "rl" block'),
+        ('{"a": 1, "a": 2}', "twice"),
+    ],
+)
+def test_bad_files(text, message, tmp_path):
+    (tmp_path / "ds.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_config(tmp_path / "ds.json")
+
+
+def test_last_number_needs_numeric_answers(config):
+    with pytest.raises(InputError, match=r"data\[0\] has no column 'answer'.*Did you mean 'answers'"):
+        Trainer(config, data=[{"prompt": "1", "answers": "1"}], reward="last_number")
+    with pytest.raises(InputError, match=r"data\[0\]: last_number needs an answer that holds a number"):
+        Trainer(config, data=[{"prompt": "1", "answer": "one"}], reward="last_number")
+
+
+def test_batch_keys_keep_their_meaning():
+    def batching(total="auto", micro="auto", steps="auto"):
+        keys = {
+            "train_batch_size": total,
+            "train_micro_batch_size_per_gpu": micro,
+            "gradient_accumulation_steps": steps,
+        }
+        return resolve(keys, 64, 2, torch.device("cpu"))[1]
+
+    assert [batching(), batching(32), batching(micro=4), batching(micro=4, steps=2), batching(32, steps=2)] == [
+        (64, None), (32, None), (64, 4), (16, 4), (32, 8),
+    ]  # fmt: skip
+    with pytest.raises(InputError, match="4 x 2 x 2 = 16"):
+        batching(32, 4, 2)

@@ -1,0 +1,79 @@
+"""What only a GPU can show. With one, the kernel tests run natively too."""
+
+import json
+
+import plain_grpo
+import pytest
+import tiny
+import torch
+
+from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
+from deepspeed_rl.model.arena import Arena
+
+pytestmark = pytest.mark.gpu
+GIB = 1 << 30
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_an_arena_gives_memory_back_and_its_graph_survives():
+    arena = Arena(4 * GIB, tiny.DEVICE)
+    arena.back(GIB)
+    arena.bytes[:GIB].zero_()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        arena.bytes[:GIB].add_(1)
+    free = torch.cuda.mem_get_info()[0]
+    arena.release()
+    assert torch.cuda.mem_get_info()[0] - free > 0.9 * GIB
+    arena.back(GIB // 2)
+    arena.bytes[: GIB // 2] = 4
+    arena.back(GIB)
+    graph.replay()
+    assert arena.bytes[: GIB // 2].eq(5).all()
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-4), (torch.bfloat16, 0.3)])
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2", "qwen3_moe"])
+def test_graphs_decode_what_the_plain_forward_computes(kind, dtype, atol, tokenizer):
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32} if "moe" in kind else {}
+    model = tiny.model(kind, head_dim=16, sliding_window=6, **experts).to(tiny.DEVICE, dtype)
+    rollout = build_rollout(RolloutConfig(use_graph_capture=True), model, tokenizer)
+    for lengths, samples in ((1, 5, 17), 8), ((40,), 1), ((9, 70), 50):
+        request = tiny.request(tiny.prompts(*lengths), device=tiny.DEVICE)
+        tiny.assert_plain_logprobs(
+            model, rollout.generate(request, SamplingConfig(40, n_samples_per_prompt=samples)), atol=atol
+        )
+        with torch.no_grad():
+            model.model.layers[0].self_attn.v_proj.weight.neg_()
+    steps = [step for _, step in rollout._decoder._captured.values()]
+    assert experts or all(isinstance(step.__self__, torch.cuda.CUDAGraph) for step in steps)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_fp32_training_is_plain_grpo(config, stage):
+    config["zero_optimization"]["stage"] = stage
+    Trainer(config).train()
+    plain_grpo.assert_run_matches(config)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_bf16_training_compiles_once_and_has_plain_grpos_gradient(config, stage):
+    config["zero_optimization"]["stage"] = stage
+    config["bf16"], config["rl"]["micro_batch_tokens"] = {"enabled": True}, 40
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):  # decode and training
+        history = Trainer(config).train()
+    assert all(row["logprob_gap"] < 0.05 for row in history)
+    assert history[0]["grad_norm"] == pytest.approx(plain_grpo.replay(config)[1][0][1], rel=0.1)
+
+
+def test_two_gpus_under_zero_3(config, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    tiny.assert_succeeded(tiny.launch(2, "train.py", "--config", tmp_path / "ds.json", on_cpu=False))
+    plain_grpo.assert_run_matches(config)

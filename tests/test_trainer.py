@@ -1,0 +1,122 @@
+import asyncio
+import json
+import math
+import statistics
+from pathlib import Path
+
+import plain_grpo
+import pytest
+import tiny
+import torch
+
+from deepspeed_rl import Trainer
+from deepspeed_rl.errors import InputError
+from deepspeed_rl.rewards import last_number
+
+
+def test_a_tiny_model_learns_and_final_scores_the_same(config, tokenizer):
+    config |= {"optimizer": {"type": "AdamW", "params": {"lr": 5e-3}}, "zero_optimization": {"stage": 3}}
+    config["rl"] |= {"steps": 25, "eval": {"every": 10}, "sampling": {"max_new_tokens": 2, "n_samples_per_prompt": 16}}
+    rows = [{"prompt": "a=", "answer": 3}, {"prompt": "b=", "answer": 7}]
+    model = tiny.model(tie_word_embeddings=True)
+
+    history = Trainer(
+        config, model=model, tokenizer=tokenizer, data=rows, eval_data=rows * 32, reward=last_number
+    ).train()
+
+    scores = {row["step"]: row["eval/reward"] for row in history if "eval/reward" in row}
+    assert list(scores) == [0, 10, 20, 25] and scores[0] < 0.2 and scores[25] > 0.8
+    folder = Path(config["rl"]["output_dir"])
+    assert history == tiny.read_lines(folder / "metrics.jsonl")
+    final = plain_grpo.load(folder / "final")
+    torch.testing.assert_close(final.state_dict(), model.cpu().state_dict())
+    assert (
+        final.lm_head.weight is final.model.embed_tokens.weight
+        and model.lm_head.weight is model.model.embed_tokens.weight
+    )
+    out = final.generate(
+        torch.tensor([tokenizer.encode(r["prompt"]) for r in rows * 32]), max_new_tokens=2, do_sample=True, top_k=0
+    )
+    texts = tokenizer.batch_decode(out[:, 2:], skip_special_tokens=True)
+    assert statistics.mean(last_number(texts, [3, 7] * 32)) == pytest.approx(scores[25], abs=0.15)
+    samples = tiny.read_lines(folder / "samples.jsonl")
+    assert [s["reward"] for s in samples] == last_number(
+        [s["completion"] for s in samples], [s["answer"] for s in samples]
+    )
+
+
+def test_a_reward_gets_trls_arguments(config, tokenizer):
+    calls = []
+
+    async def reward(**arguments):
+        calls.append(arguments)
+        return [None, 1, True, 0.0, *torch.tensor([0.5, 0.25, 0, 0])]
+
+    config["rl"] |= {"steps": 2, "prompts_per_step": 2, "data": {"answer_key": "solution", "shuffle": False}}
+    chat = [{"role": "user", "content": "b"}]
+    history = Trainer(
+        config, data=[{"prompt": "a", "solution": 1}, {"prompt": chat, "level": 2}], reward=reward
+    ).train()
+
+    last = calls[-1]
+    assert last["prompts"] == ["a"] * 4 + [chat] * 4 and last["trainer_state"].global_step == 1
+    assert last["solution"] == last["answer"] == [1] * 4 + [None] * 4 and last["level"] == [None] * 4 + [2] * 4
+    texts = [tokenizer.decode([i for i in ids if i < 30], skip_special_tokens=True) for ids in last["completion_ids"]]
+    assert last["completions"] == texts[:4] + [[{"role": "assistant", "content": text}] for text in texts[4:]]
+    assert history[0]["reward/mean"] == pytest.approx(2.75 / 7)
+
+
+@pytest.mark.parametrize(
+    ("scores", "message"),
+    [([1], "each of the 12"), (1, "must return a list"), ([math.nan] * 12, "gave nan"), (["1"] * 12, "gave '1'")],
+)
+def test_a_bad_score_never_becomes_a_number(config, scores, message):
+    def mine(completions):
+        return scores
+
+    with pytest.raises(InputError, match=f"reward mine .*{message}"):
+        Trainer(config, reward=mine).train()
+
+
+def test_a_reward_may_use_signals(config):
+    import signal
+
+    def reward(completions):
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # raises outside the main thread
+        signal.alarm(0)
+        return [1.0] * len(completions)
+
+    assert Trainer(config, reward=reward).train()[-1]["reward/mean"] == 1
+
+
+def test_training_from_a_running_event_loop_as_in_a_notebook(config):
+    async def cell():
+        Trainer(config).train()
+
+    asyncio.run(cell())
+    plain_grpo.assert_run_matches(config)
+
+
+def test_a_finished_run_is_never_overwritten_and_its_config_repeats_it(config, tmp_path):
+    Trainer(config).train()
+    folder = Path(config["rl"]["output_dir"])
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
+    with pytest.raises(InputError, match="already holds a run"):
+        Trainer(config).train()
+    assert before == {path: path.read_bytes() for path in folder.rglob("*.*")}
+    resolved = json.loads(before[folder / "config.json"])
+    resolved["rl"]["output_dir"] = tmp_path / "again"
+    Trainer(resolved).train()
+    assert (tmp_path / "again/samples.jsonl").read_bytes() == before[folder / "samples.jsonl"]
+
+
+def test_responses_that_are_cut_off_give_one_warning(config, caplog):
+    config["rl"]["sampling"]["min_new_tokens"] = 8
+    Trainer(config).train()
+    assert caplog.text.count("rl.sampling.max_new_tokens") == 1
+
+
+def test_a_scheduler_steps_once_an_update(config):
+    config["scheduler"] = {"type": "StepLR", "params": {"step_size": 1, "gamma": 0.5}}
+    config["rl"]["micro_batch_tokens"] = 16
+    assert [row["lr"] for row in Trainer(config).train()] == [0.1, 0.05, 0.025]

@@ -1,0 +1,74 @@
+"""The update on made-up experiences, through a real DeepSpeed engine."""
+
+import pytest
+import tiny
+import torch
+
+from deepspeed_rl.experience import Experience, ExperienceId
+from deepspeed_rl.model.policy import Policy
+from deepspeed_rl.training import ranks
+from deepspeed_rl.training.deepspeed_config import resolve
+from deepspeed_rl.training.engine import build_engine
+from deepspeed_rl.training.update import Updater
+
+
+def experience(task, reward, prompt, actions):
+    response = tiny.prompts(actions, seed=actions)[0]
+    mask = [False] * len(prompt) + [True] * actions
+    return Experience(ExperienceId(0, task, 0), prompt + response, mask, [-1.0] * actions, [0] * actions, "eos", reward)
+
+
+def updater(model, experiences, budget=99, **config):
+    ranks.join(tiny.DEVICE)
+    config = {"optimizer": {"type": "SGD", "params": {"lr": 1}}, "gradient_clipping": 0} | config
+    config, batching = resolve(config, len(experiences), 1, tiny.DEVICE)
+    engine = build_engine(Policy(model, 1.0), config, compiled=False)
+    seen = []
+    engine.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    return Updater(engine, batching, budget, tiny.DEVICE), seen
+
+
+@pytest.mark.parametrize("budget", [1, 60, 999])
+def test_the_loss_is_a_mean_over_all_actions_however_they_are_split(budget):
+    experiences = [
+        experience(0, 0, [3], 10),
+        experience(0, 1, [3], 90),
+        experience(1, 1, [4], 50),
+        experience(1, 1, [4], 50),
+    ]
+    update, seen = updater(tiny.model(), experiences, budget)
+    assert update(experiences)["loss"] == pytest.approx((10 - 90) * 0.5**0.5 / 200, abs=1e-5)
+    assert sorted(len(row.tokens) for rows in seen for row in rows) == [11, 91]  # the other group has no signal
+
+
+def test_a_row_without_actions_changes_nothing():
+    experiences, models = [experience(0, 0, [3], 4), experience(0, 1, [3], 9)], [tiny.model() for _ in range(3)]
+    empty = [experience(1, 0, [5, 6], 0), experience(1, 1, [5, 6], 0)]
+    metrics = [
+        updater(m, rows)[0](rows) for m, rows in zip(models, (experiences, experiences + empty, empty), strict=True)
+    ]
+    assert metrics[0] == pytest.approx(metrics[1]) and metrics[2]["loss"] == 0
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
+    torch.testing.assert_close(models[2].cpu().state_dict(), tiny.model().state_dict(), atol=0, rtol=0)
+
+
+def test_deepspeeds_micro_batch_size_counts_sequences():
+    experiences = [experience(0, i, [3], i + 1) for i in range(6)]
+    update, seen = updater(tiny.model(), experiences, train_micro_batch_size_per_gpu=2)
+    update(experiences)
+    assert list(map(len, seen)) == [2, 2, 2]
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_bf16_gradients_accumulate_in_fp32(stage):
+    """Accumulated in bf16, these 150 equal gradients lose more than 1%."""
+    pair = [experience(0, 0, [3], 1), experience(0, 1, [3], 2)]
+    config = {"bf16": {"enabled": True}, "zero_optimization": {"stage": stage, "reduce_bucket_size": 50000}}
+    norms = []
+    for copies in 1, 150:
+        experiences = [Experience(**vars(e) | {"id": ExperienceId(0, i, 0)}) for i in range(copies) for e in pair]
+        model = tiny.model(num_hidden_layers=1).bfloat16()
+        norms.append(
+            updater(model, experiences, train_micro_batch_size_per_gpu=2, **config)[0](experiences)["grad_norm"]
+        )
+    assert norms[1] == pytest.approx(norms[0], rel=0.005)

@@ -1,0 +1,6 @@
+"""deepspeed train.py --config ds.json [--set rl.steps=5 ...] [--dry-run]"""
+
+from deepspeed_rl.cli import main
+
+if __name__ == "__main__":
+    main()
