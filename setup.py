@@ -11,7 +11,7 @@ setup(
     python_requires=">=3.10",
     # kernels/ has no __init__.py: from the repository root it would hide Hugging Face's package of that name.
     packages=[*find_packages(include=["deepspeed_rl", "deepspeed_rl.*"]), "deepspeed_rl.kernels"],
-    package_data={"deepspeed_rl": ["py.typed"]},
+    package_data={"deepspeed_rl": ["py.typed", "csrc/*"]},
     install_requires=["accelerate", "deepspeed>=0.20.3", "torch>=2.11", "transformers>=5.17", "triton>=3.6"],
     extras_require={
         "flash-attn": ["flash-attn>=2.7"],

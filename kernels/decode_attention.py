@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import native
 from .softcap import cap_scores, cap_tile
 
 PROGRAMS_TO_FILL_A_GPU = 256
@@ -97,6 +98,19 @@ def attend_triton(
     return out
 
 
+def attend_native(
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
+    scale: float, window: int, softcap: float,
+) -> Tensor:  # fmt: skip
+    assert q.dtype == k.dtype == v.dtype == cache.dtype and slots.dtype == torch.int32
+    (rows, heads, dim), kv_heads, out = q.shape, k.shape[1], q.new_empty(q.shape)
+    native.call(
+        "decode_attention", q.dtype, q.contiguous(), k.contiguous(), v.contiguous(), cache, slots, starts.long(),
+        positions.long(), out, rows, kv_heads, heads // kv_heads, dim, window, float(scale), float(softcap),
+    )  # fmt: skip
+    return out
+
+
 def attend_torch(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
     scale: float, window: int, softcap: float,
@@ -131,7 +145,7 @@ def decode_attention(
     Token t of row r lies in slot `slots[starts[r] + t]`. A row at position -1 is idle and leaves the cache alone.
     A `window` or `softcap` of 0 is off.
     """
-    attend = attend_triton if q.is_cuda else attend_torch
+    attend = attend_triton if q.is_cuda else attend_native if native.can_run(q) else attend_torch
     return attend(q, k, v, cache, slots, starts, positions, scale, window, softcap)
 
 

@@ -94,7 +94,7 @@ def test_the_triton_kernels_decode_the_same_batch(tokenizer, monkeypatch):
         pytest.skip("the GPU tests run them natively")
     rollout, sampling = engine(tiny.model(), tokenizer), SamplingConfig(3, n_samples_per_prompt=2, seed=0)
     expected = rollout.generate(tiny.request(PROMPTS[1:]), sampling)
-    monkeypatch.setattr(decode_attention, "attend_torch", decode_attention.attend_triton)
+    monkeypatch.setattr(decode_attention, "attend_native", decode_attention.attend_triton)
     monkeypatch.setattr(decode_attention, "PROGRAMS_TO_FILL_A_GPU", 16)
     monkeypatch.setattr(sampler, "sample_torch", sampler.sample_triton)
     batch = rollout.generate(tiny.request(PROMPTS[1:]), sampling)

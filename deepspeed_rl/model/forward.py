@@ -1,11 +1,14 @@
 """A model in two parts, trunk and head, run on packed tokens."""
 
+from types import MethodType
+
 import torch
 import torch.fx.experimental._config as shape_config
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..kernels.linear import linear
 from ..kernels.logprobs import LogitTransform
 from .layouts import Packed
 
@@ -34,6 +37,17 @@ def logit_transform(model: PreTrainedModel, temperature: float = 1.0) -> LogitTr
 def logits(model: PreTrainedModel, packed: Packed) -> Tensor:
     """[tokens, vocabulary]"""
     return logit_transform(model).apply(model.get_output_embeddings()(hidden_states(model, packed)))
+
+
+def use_decode_products(model: PreTrainedModel) -> None:
+    """For a twin on a CPU."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            vars(module)["forward"] = MethodType(_linear_forward, module)
+
+
+def _linear_forward(module: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, module.weight, module.bias)
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:

@@ -10,7 +10,7 @@ import torch
 from ..model import zero
 from ..model.attention import PACKED
 from ..model.compatibility import check_packed
-from ..model.forward import compile_layers
+from ..model.forward import compile_layers, use_decode_products
 from ..model.limits import ModelLimits
 from ..model.twin import Twin, language_model
 from . import graphs
@@ -25,9 +25,14 @@ from .streaming import StreamingEngine
 @contextmanager
 def decoding(device: torch.device) -> Iterator[None]:
     """The same conditions whatever the caller has set: graphs and buffers outlive the call."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False), zero.plain_linear():
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            yield
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        zero.plain_linear(),
+    ):
+        yield
 
 
 class HybridEngineRollout(StreamingEngine):
@@ -53,6 +58,8 @@ class HybridEngineRollout(StreamingEngine):
                 shapes = check_packed(twin.model)
             finally:
                 twin.release()
+            if twin.device.type == "cpu":
+                use_decode_products(twin.model)
             use_graphs = self.config.use_graph_capture and graphs.can_capture(twin.device)
             if use_graphs if self.config.compile is None else self.config.compile:
                 compile_layers(twin.model)

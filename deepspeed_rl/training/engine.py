@@ -1,12 +1,24 @@
 """Hands the policy to DeepSpeed."""
 
 import copy
+import ctypes
+import platform
 from typing import Any
 
 import deepspeed
 
 from ..model.forward import compile_layers
 from ..model.policy import Policy
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
+
+
+def keep_freed_memory() -> None:
+    """For a CPU. glibc returns each large tensor to the system, and faulting it in again slows every step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
 def build_engine(policy: Policy, config: dict[str, Any], compiled: bool) -> Any:

@@ -26,7 +26,7 @@ from ..seeds import derive_seed
 from ..workflows import ModelHandle, SingleTurn, run_workflows
 from . import ranks
 from .deepspeed_config import dtype_of
-from .engine import build_engine
+from .engine import build_engine, keep_freed_memory
 from .job import Data, Job
 from .run_folder import RunFolder
 from .update import Updater
@@ -98,6 +98,8 @@ class Trainer:
             self._folder.start(job.resolved_config())
         if rl.checkpoint.every is not None:
             logger.warning("rl.checkpoint has no effect: this version writes only final/, at the end.")
+        if device.type == "cpu":
+            keep_freed_memory()
         torch.manual_seed(rl.seed)  # for weights that the checkpoint lacks
         dtype = dtype_of(job.deepspeed)
         model = load_model(job.model, dtype) if isinstance(job.model, str) else language_model(job.model)

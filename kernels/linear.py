@@ -1,0 +1,31 @@
+"""A linear layer for decoding on a CPU, where a BLAS spends most of its time repacking the weight."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import native
+
+MAX_ROWS = 192  # from here on a BLAS is as fast
+HAS_BF16_PRODUCTS = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def linear_native(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    width, depth = weight.shape
+    y = x.new_empty(*x.shape[:-1], width)
+    native.call("linear", x.dtype, x.contiguous(), weight, bias, y, x.numel() // depth, width, depth)
+    return y
+
+
+@torch.library.custom_op("deepspeed_rl::linear", mutates_args=())
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, without a gradient."""
+    rows = x.numel() // max(1, x.shape[-1])
+    faster = not HAS_BF16_PRODUCTS if x.dtype == torch.bfloat16 else rows <= MAX_ROWS
+    plain = all(p.dtype == x.dtype and p.is_contiguous() for p in (weight, bias) if p is not None)
+    if faster and plain and x.shape[-1] == weight.shape[1] > 0 and native.can_run(x):
+        return linear_native(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+linear.register_fake(lambda x, weight, _: x.new_empty(*x.shape[:-1], weight.shape[0]))
