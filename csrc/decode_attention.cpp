@@ -22,7 +22,8 @@ float dot(const float* a, const float* b, int64_t count) {
 }
 
 void softmax(float* scores, int64_t count, float scale, float softcap) {
-    for (int64_t t = 0; t < count; ++t) scores[t] = softcap ? softcap * std::tanh(scores[t] * scale / softcap) : scores[t] * scale;
+    for (int64_t t = 0; t < count; ++t)
+        scores[t] = softcap ? softcap * std::tanh(scores[t] * scale / softcap) : scores[t] * scale;
     const float top = *std::max_element(scores, scores + count);
     float total = 0;
     for (int64_t t = 0; t < count; ++t) total += scores[t] = std::exp(scores[t] - top);

@@ -44,7 +44,8 @@ void linear(const T* x, const T* weight, const T* bias, T* y, int64_t rows, int6
             const int64_t count = std::min(kRowsInCache, rows - first), tile_count = (count + kTile - 1) / kTile;
             for (int64_t m = 0; m < tile_count * kTile; ++m) {
                 float* column = tiles + m / kTile * kTile * depth + m % kTile;
-                for (int64_t k = 0; k < depth; ++k) column[k * kTile] = m < count ? to_float(x[(first + m) * depth + k]) : 0;
+                for (int64_t k = 0; k < depth; ++k)
+                    column[k * kTile] = m < count ? to_float(x[(first + m) * depth + k]) : 0;
             }
 #pragma omp for schedule(static) nowait
             for (int64_t n = 0; n < width; n += kPanel) {
@@ -61,11 +62,12 @@ void linear(const T* x, const T* weight, const T* bias, T* y, int64_t rows, int6
                 for (int64_t t = 0; t < tile_count; ++t) {
                     const int64_t height = std::min<int64_t>(kTile, count - t * kTile);
                     float out[kPanel][kTile];
-                    (height > kLanes ? multiply<2> : multiply<1>)(tiles + t * kTile * depth, panel, next + t * stride * depth,
-                                                                  stride, depth, out);
+                    const auto product = height > kLanes ? multiply<2> : multiply<1>;
+                    product(tiles + t * kTile * depth, panel, next + t * stride * depth, stride, depth, out);
                     for (int64_t j = 0; j < columns; ++j) {
                         const float offset = bias ? to_float(bias[n + j]) : 0;
-                        for (int64_t m = 0; m < height; ++m) store(y + (first + t * kTile + m) * width + n + j, out[j][m] + offset);
+                        for (int64_t m = 0; m < height; ++m)
+                            store(y + (first + t * kTile + m) * width + n + j, out[j][m] + offset);
                     }
                 }
             }

@@ -8,7 +8,7 @@ if not torch.cuda.is_available():
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and several processes at once
 torch.set_num_threads(1)
 
-import tiny
+import tiny  # noqa: E402
 
 
 def pytest_runtest_setup(item):

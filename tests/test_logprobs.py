@@ -9,11 +9,11 @@ from deepspeed_rl.kernels.logprobs import LogitTransform, token_logprobs
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 3.0, 0.7)])
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_values_and_gradients_equal_log_softmax(transform, backend, monkeypatch):
-    rows_seen = []
+    rows_seen, real_pick = [], getattr(kernels, f"pick_{backend}")
 
-    def pick(logits, *rest, pick=getattr(kernels, f"pick_{backend}")):
+    def pick(logits, *rest):
         rows_seen.append(len(logits))
-        return pick(logits, *rest)
+        return real_pick(logits, *rest)
 
     backward = getattr(kernels, f"pick_backward_{backend}")
     for name in "torch", "triton":

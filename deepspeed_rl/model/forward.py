@@ -16,7 +16,7 @@ from .layouts import Packed
 def hidden_states(model: PreTrainedModel, packed: Packed) -> Tensor:
     """[tokens, width]"""
     # With duck shapes, two sizes that happen to be equal at first would be compiled as always equal.
-    with shape_config.patch(use_duck_shape=False):
+    with shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
         out = model.base_model(
             input_ids=packed.tokens[None],
             position_ids=packed.positions[None],
@@ -61,5 +61,5 @@ def compile_layers(model: PreTrainedModel) -> list[nn.Module]:
     """
     dense = [layer for layer in decoder_layers(model) if not any(hasattr(m, "experts") for m in layer.modules())]
     for layer in dense:
-        layer.forward = torch.compile(layer.forward, dynamic=True)  # type: ignore[method-assign]
+        layer.forward = torch.compile(layer.forward, dynamic=True)
     return dense

@@ -30,7 +30,7 @@ class Rows:
             sampling, position, eos = c.sampling, length(c) - 1, c.sampling.eos_token_ids or ()
             earliest_eos = len(c.prompt_ids) - 1 + sampling.min_new_tokens
             token = (c.generated_ids or c.prompt_ids)[-1]
-            ints[:, row] = token, position, position + remaining(c), earliest_eos, sampling.seed, sampling.top_k
+            ints[:, row] = token, position, position + remaining(c), earliest_eos, sampling.seed or 0, sampling.top_k
             floats[:, row] = sampling.temperature, sampling.top_p
             eos_ids[row, : len(eos)] = eos
         for buffer, values in (self._ints, ints), (self._floats, floats), (self.eos_ids, eos_ids):

@@ -172,7 +172,8 @@ class StreamingEngine(RolloutEngine):
                 raise ValueError(f"token id {token} is outside the model's vocabulary, [0, {vocab_size})")
         if len(prompt) + sampling.max_new_tokens > context:
             raise ValueError(
-                f"{len(prompt)} prompt tokens + {sampling.max_new_tokens} new ones exceed the model's context of {context}"
+                f"{len(prompt)} prompt tokens + {sampling.max_new_tokens} new ones exceed the model's context "
+                f"of {context}"
             )
         if len(eos_ids) > MAX_EOS_IDS or min(eos_ids, default=0) < 0:
             raise ValueError(f"eos_token_ids may hold at most {MAX_EOS_IDS} ids, none negative; got {list(eos_ids)}")

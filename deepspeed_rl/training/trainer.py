@@ -132,6 +132,7 @@ class Trainer:
             "time/step": end - start,
             "time/rollout": collected - start,
             "time/train": end - collected,
+            "time/flip": self._flip_seconds,
             "rollout/tokens_per_s": sum(len(e.logprobs) for e in experiences) / (collected - start),
         }
         if metrics["response/truncated"] >= 0.9 and not self._warned_of_truncation:
@@ -150,8 +151,12 @@ class Trainer:
             (tasks[i.task], ModelHandle(self._rollout, self._rl.sampling, derive_seed(seed, i.task, i.run)), i)
             for i in ids[rank * len(ids) // world : (rank + 1) * len(ids) // world]
         ]
+        start = self._now()
         with self._rollout.awake():
+            awake = self._now()
             experiences = run_workflows(SingleTurn(), runs)
+            played = self._now()
+        self._flip_seconds = awake - start + self._now() - played
         if experiences:
             rewards = self._job.scorer([tasks[e.id.task] for e in experiences], experiences)
             for experience, reward in zip(experiences, rewards, strict=True):

@@ -1,0 +1,121 @@
+"""Times a whole GRPO step and its parts, beside TRL and the hardware's floor. Times are means, in seconds.
+
+python benchmarks/step.py [--workload standard] [--stages 2 3] [--steps 3]
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from floor import floor, measure_device
+from workloads import ON_GPU, WORKLOADS, machine, now, print_table, report, run_alone
+
+from deepspeed_rl.rewards import last_number
+
+ROOT = Path(__file__).parent.parent
+QUICK_START = "quick-start"  # the real model, data and reward of ds.json
+
+
+def alternating(completions: list[Any], **_: Any) -> list[float]:
+    """Varies within every group, so that none is skipped."""
+    return [float(i % 2) for i in range(len(completions))]
+
+
+def setting(name: str, steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A config, and the objects that go with it."""
+    config = json.loads((ROOT / "ds.json").read_text())
+    rl = config["rl"]
+    if name == QUICK_START:
+        rows = list(map(json.loads, (ROOT / rl["data"]["train"]).read_text().splitlines()))
+        objects = {"model": rl["model"], "tokenizer": None, "data": rows, "reward": last_number}
+    else:
+        work = WORKLOADS[name]
+        rl["prompts_per_step"] = work.prompts
+        rl["sampling"] = {"max_new_tokens": work.new_tokens, "n_samples_per_prompt": work.samples, "eos_token_ids": []}
+        objects = {"model": work.model(), "tokenizer": work.tokenizer(), "data": work.prompt_rows(steps)}
+        objects["reward"] = alternating
+    rl |= {"steps": steps, "data": {}, "logged_groups": 0}
+    return config, objects
+
+
+def time_ours(config: dict[str, Any], objects: dict[str, Any], stage: int) -> dict[str, float]:
+    from deepspeed_rl import Trainer
+
+    config["zero_optimization"]["stage"] = stage
+    _, *steps = Trainer(config, **objects).train()
+    keys = {"step": "time/step", "rollout": "time/rollout", "update": "time/train", "flips": "time/flip"}
+    keys |= {"logprob gap": "logprob_gap"}
+    return {name: statistics.fmean(step[key] for step in steps) for name, key in keys.items()}
+
+
+def time_trl(config: dict[str, Any], objects: dict[str, Any], micro_batch: int) -> dict[str, float]:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    rl, ends, scored = config["rl"], [], []
+    samples = rl["sampling"]["n_samples_per_prompt"]
+    torch.backends.cuda.enable_cudnn_sdp(False)  # in TRL's favour: cuDNN plans anew for every length
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.append(now())
+
+    def reward(**arguments: Any) -> list[float]:
+        scored.append(now())
+        return objects["reward"](**arguments)
+
+    arguments = GRPOConfig(
+        rl["output_dir"], max_steps=rl["steps"], learning_rate=config["optimizer"]["params"]["lr"],
+        lr_scheduler_type="constant", num_generations=samples, max_completion_length=rl["sampling"]["max_new_tokens"],
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=rl["prompts_per_step"] * samples // micro_batch,
+        bf16=ON_GPU, use_cpu=not ON_GPU, gradient_checkpointing=False, report_to="none", save_strategy="no",
+    )  # fmt: skip
+    GRPOTrainer(
+        objects["model"], reward, arguments, Dataset.from_list(objects["data"]),
+        processing_class=objects["tokenizer"], callbacks=[Clock()],
+    ).train()  # fmt: skip
+    rollout = statistics.fmean(at - start for start, at in zip(ends, scored[1:], strict=False))
+    step = (ends[-1] - ends[0]) / (len(ends) - 1)
+    return {"step": step, "rollout": rollout, "update": step - rollout}
+
+
+def main() -> None:
+    fixed_lengths = [name for name, workload in WORKLOADS.items() if workload.median_new_tokens is None]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--workload", choices=[QUICK_START, *fixed_lengths], default="standard" if ON_GPU else "cpu-short"
+    )
+    parser.add_argument("--stages", type=int, nargs="+", default=[2], help="ZeRO stages")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--trl-micro-batch", type=int, default=8 if ON_GPU else 16, help="0 leaves TRL out")
+    parser.add_argument("--alone", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.alone:
+        config, objects = setting(args.workload, args.steps + 1)
+        with tempfile.TemporaryDirectory() as config["rl"]["output_dir"]:
+            if args.alone == "TRL":
+                return report(time_trl(config, objects, args.trl_micro_batch))
+            return report(time_ours(config, objects, int(args.alone[-1])))
+
+    names = [f"deepspeed_rl, ZeRO-{stage}" for stage in args.stages] + ["TRL"] * bool(args.trl_micro_batch)
+    rows = {name: run_alone(name) for name in names}
+    bandwidth, flops = measure_device()
+    if args.workload != QUICK_START:
+        rows["floor"] = floor(WORKLOADS[args.workload], bandwidth, flops)
+    for row in filter(None, rows.values()):
+        row |= {"step / floor": row["step"] / rows["floor"]["step"]} if "floor" in rows else {}
+        row |= {"TRL / step": rows["TRL"]["step"] / row["step"]} if rows.get("TRL") else {}
+    print(f"{args.workload} on {machine()}; {bandwidth / 1e9:,.0f} GB/s, {flops / 1e9:,.0f} GFLOP/s")
+    print_table(rows)
+    if not all(rows.values()):
+        raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    main()

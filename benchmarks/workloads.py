@@ -1,0 +1,129 @@
+"""Models with published shapes and random weights, and the work that they are given. Speed ignores the values."""
+
+import json
+import platform
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32  # most CPUs multiply bf16 far slower than fp32
+
+
+class Shape(NamedTuple):
+    """All have tied embeddings."""
+
+    model_type: str
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    vocab_size: int
+
+
+QWEN_1_5B = Shape("qwen2", 1536, 8960, 28, 12, 2, 151936)
+SMOLLM_135M = Shape("llama", 576, 1536, 30, 9, 3, 49152)
+TINY = Shape("qwen2", 64, 128, 2, 4, 2, 1024)
+
+
+class Workload(NamedTuple):
+    shape: Shape
+    prompts: int
+    samples: int
+    prompt_tokens: int
+    new_tokens: int
+    median_new_tokens: int | None = None  # if set, lengths are log-normal, and `new_tokens` is their limit
+
+    @property
+    def rows(self) -> int:
+        return self.prompts * self.samples
+
+    def lengths(self, seed: int = 0) -> list[int]:
+        if self.median_new_tokens is None:
+            return [self.new_tokens] * self.rows
+        drawn = np.random.default_rng(seed).lognormal(np.log(self.median_new_tokens), 0.9, self.rows)
+        return drawn.round().clip(1, self.new_tokens).astype(int).tolist()
+
+    def prompt_ids(self, batches: int = 1) -> torch.Tensor:
+        size = batches * self.prompts, self.prompt_tokens
+        return torch.randint(3, self.shape.vocab_size, size, generator=torch.Generator().manual_seed(1))
+
+    def prompt_rows(self, batches: int) -> list[dict[str, Any]]:
+        return [{"prompt": " ".join(f"t{i}" for i in row)} for row in self.prompt_ids(batches).tolist()]
+
+    def model(self) -> Any:
+        config = transformers.AutoConfig.for_model(
+            **self.shape._asdict(), tie_word_embeddings=True, max_position_embeddings=32768,
+            pad_token_id=0, bos_token_id=None, eos_token_id=1,
+        )  # fmt: skip
+        torch.manual_seed(0)
+        with DEVICE:
+            return transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+
+    def tokenizer(self) -> Any:
+        """One word an id, so that a prompt's length is exact."""
+        core = Tokenizer(models.WordLevel({f"t{i}": i for i in range(self.shape.vocab_size)}, unk_token="t2"))
+        core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, padding_side="left")
+        tokenizer.pad_token_id, tokenizer.eos_token_id = 0, 1  # as added tokens, "t1" would split "t12"
+        return tokenizer
+
+
+WORKLOADS = {
+    "standard": Workload(QWEN_1_5B, 32, 8, 256, 512),
+    "long-prompt": Workload(QWEN_1_5B, 32, 8, 2048, 128),
+    "small-batch": Workload(QWEN_1_5B, 1, 8, 256, 512),
+    "long-tail": Workload(QWEN_1_5B, 32, 8, 256, 4096, 400),
+    "cpu-short": Workload(SMOLLM_135M, 8, 8, 40, 16),
+    "cpu": Workload(SMOLLM_135M, 8, 8, 128, 64),
+    "tiny": Workload(TINY, 2, 4, 16, 8),
+    "tiny-long-tail": Workload(TINY, 32, 8, 256, 4096, 400),
+}
+
+
+def now() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def machine() -> str:
+    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    cpu = f"{names[0].split(': ')[1] if names else platform.machine()}, {torch.get_num_threads()} threads"
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "deepspeed", "triton"))
+    return f"{torch.cuda.get_device_name() if ON_GPU else cpu}; {DTYPE}; {packages}"
+
+
+def run_alone(contender: str) -> dict[str, Any]:
+    """Runs this script again with `--alone contender`, so that none inherits another's memory or settings."""
+    result = subprocess.run([sys.executable, *sys.argv, "--alone", contender], stdout=subprocess.PIPE, text=True)
+    if result.returncode:
+        print(f"{contender} failed, with the error above.", file=sys.stderr)
+        return {}
+    return json.loads(result.stdout.rpartition("RESULT ")[2].splitlines()[0])
+
+
+def report(result: dict[str, Any]) -> None:
+    """The other end of `run_alone`."""
+    peak = {"peak GiB": torch.cuda.max_memory_allocated() / 2**30} if ON_GPU else {}
+    print("RESULT", json.dumps(result | peak), flush=True)
+
+
+def print_table(rows: dict[str, dict[str, Any]]) -> None:
+    def cell(value: Any) -> str:
+        return "" if value is None else f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+
+    columns = list(dict.fromkeys(key for row in rows.values() for key in row))
+    lines = [["", *columns], ["---"] * (len(columns) + 1)]
+    lines += [[name, *(cell(row.get(column)) for column in columns)] for name, row in rows.items()]
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines))
