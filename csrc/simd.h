@@ -1,8 +1,10 @@
-// The widest float vector that the compiler's target has, and bf16 conversion.
+// The widest float vector that the compiler's target has, and what the kernels do with it.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
+#include <utility>
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -13,25 +15,27 @@ constexpr int kLanes = 4;
 #endif
 
 typedef float Vec __attribute__((vector_size(kLanes * sizeof(float))));
+typedef int32_t IntVec __attribute__((vector_size(kLanes * sizeof(float))));
 
 struct BFloat16 {
     uint16_t bits;
 };
 
+template <typename To, typename From>
+To bit_cast(From from) {
+    To to;
+    std::memcpy(&to, &from, sizeof to);
+    return to;
+}
+
 inline float to_float(float x) { return x; }
 
-inline float to_float(BFloat16 x) {
-    const uint32_t bits = uint32_t{x.bits} << 16;
-    float value;
-    std::memcpy(&value, &bits, sizeof value);
-    return value;
-}
+inline float to_float(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
 inline void store(float* to, float x) { *to = x; }
 
 inline void store(BFloat16* to, float x) {
-    uint32_t bits;
-    std::memcpy(&bits, &x, sizeof bits);
+    const uint32_t bits = bit_cast<uint32_t>(x);
     to->bits = x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
 }
 
@@ -41,10 +45,64 @@ inline Vec load(const float* from) {
     return v;
 }
 
-// `count` values as floats: the input itself, or a copy in `scratch`.
-inline const float* as_floats(const float* from, int64_t, float*) { return from; }
+inline int64_t vectors_for(int64_t count) { return (count + kLanes - 1) / kLanes; }
 
-inline const float* as_floats(const BFloat16* from, int64_t count, float* scratch) {
-    for (int64_t i = 0; i < count; ++i) scratch[i] = to_float(from[i]);
-    return scratch;
+// `count` values as floats, then zeros up to `padded`: the input itself where it can be, or a copy in `scratch`.
+template <typename T>
+const float* as_floats(const T* from, int64_t count, int64_t padded, Vec* scratch) {
+    if (sizeof(T) == sizeof(float) && count == padded) return reinterpret_cast<const float*>(from);
+    float* to = reinterpret_cast<float*>(scratch);
+    for (int64_t i = 0; i < count; ++i) to[i] = to_float(from[i]);
+    for (int64_t i = count; i < padded; ++i) to[i] = 0;
+    return to;
+}
+
+// Every other lane of `a`, then of `b`, from `kFirst` on.
+template <int kFirst, int... kLane>
+Vec every_other(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+#else
+    return __builtin_shuffle(a, b, IntVec{(2 * kLane + kFirst)...});
+#endif
+}
+
+inline Vec evens(Vec a, Vec b) { return every_other<0>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+
+inline Vec odds(Vec a, Vec b) { return every_other<1>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+
+// Lane i of the result is the sum of the lanes of v[i].
+template <int kCount = kLanes>
+inline __attribute__((always_inline)) Vec sum_each(const Vec* v) {
+    if constexpr (kCount == 1) {
+        return v[0];
+    } else {
+        const Vec a = sum_each<kCount / 2>(v), b = sum_each<kCount / 2>(v + kCount / 2);
+        return evens(a, b) + odds(a, b);
+    }
+}
+
+inline __attribute__((always_inline)) void transpose(Vec (&v)[kLanes]) {
+#pragma GCC unroll 4
+    for (int round = 1; round < kLanes; round *= 2) {
+        Vec next[kLanes];
+#pragma GCC unroll 8
+        for (int i = 0; i < kLanes / 2; ++i) {
+            next[i] = evens(v[2 * i], v[2 * i + 1]);
+            next[kLanes / 2 + i] = odds(v[2 * i], v[2 * i + 1]);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) v[i] = next[i];
+    }
+}
+
+// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2, where eight terms of the series are exact in fp32.
+inline Vec exp_of_negative(Vec x) {
+    constexpr float kRounder = 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+    const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+    const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
+    Vec series = Vec{} + 1.0f / 5040;
+    for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+    const Vec power = bit_cast<Vec>((bit_cast<IntVec>(shifted) + 127) << 23);
+    return x < -87.0f ? Vec{} : series * power;
 }

@@ -16,7 +16,7 @@ from torch import Tensor
 logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent.parent / "csrc"
-FLAGS = ("-O3", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
+FLAGS = ("-O3", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC")
 
 
 def _build() -> Path:

@@ -190,20 +190,26 @@ def sample_torch(
     rows, vocab = logits.shape
     greedy = temperature <= 0
     temperature = temperature.masked_fill(greedy, 1.0)
-    x = logits.new_full((rows, vocab + -vocab % BLOCK_SIZE), -torch.inf, dtype=torch.float32)
-    x[:, :vocab] = logits
-    logprobs = (x / temperature[:, None]).log_softmax(1)
-    row, ban = ((banned >= 0) & (banned < vocab)).nonzero(as_tuple=True)
-    x[row, banned[row, ban]] = -torch.inf
-    filtered = ~greedy & ((top_k > 0) | (top_p < 1))
+    p = logits.new_empty((rows, vocab + -vocab % BLOCK_SIZE), dtype=torch.float32)
+    p[:, vocab:] = -torch.inf
+    top = torch.div(logits, temperature[:, None], out=p[:, :vocab]).amax(1)
+    blocks = p.sub_(top[:, None]).exp_().view(rows, -1, BLOCK_SIZE)
+    masses = blocks.sum(2)
+    log_total = masses.sum(1).log()
+    is_banned, filtered = (banned >= 0) & (banned < vocab), ~greedy & ((top_k > 0) | (top_p < 1))
+    narrowed = (greedy | filtered | is_banned.any(1)).nonzero()[:, 0]
+    x = logits[narrowed].float()
+    row, ban = is_banned[narrowed].nonzero(as_tuple=True)
+    x[row, banned[narrowed[row], ban]] = -torch.inf
     if filtered.any():
-        x[filtered] = _filter(x[filtered], temperature[filtered], top_k[filtered], top_p[filtered])
-    p = x.div_(temperature[:, None]).softmax(1).view(rows, -1, BLOCK_SIZE)
+        x[filtered[narrowed]] = _filter(x[filtered[narrowed]], temperature[filtered], top_k[filtered], top_p[filtered])
+    p[narrowed, :vocab] = (x / temperature[narrowed, None]).softmax(1)
+    masses[narrowed] = blocks[narrowed].sum(2)
     coarse, fine = _uniforms(seed, position)
-    block = _invert_cdf_torch(p.sum(2), coarse)
-    token = block * BLOCK_SIZE + _invert_cdf_torch(p[torch.arange(rows, device=p.device), block], fine)
-    token[greedy] = x[greedy].argmax(1)
-    return token, logprobs.gather(1, token[:, None])[:, 0]
+    block = _invert_cdf_torch(masses, coarse)
+    token = block * BLOCK_SIZE + _invert_cdf_torch(blocks[torch.arange(rows, device=p.device), block], fine)
+    token[greedy] = x[greedy[narrowed]].argmax(1)
+    return token, logits.gather(1, token[:, None])[:, 0] / temperature - top - log_total
 
 
 @torch.library.custom_op("deepspeed_rl::sample", mutates_args=())

@@ -1,5 +1,7 @@
 """The Triton kernels run in the interpreter, or on the GPU if there is one."""
 
+import itertools
+
 import pytest
 import torch
 from tiny import DEVICE
@@ -19,7 +21,15 @@ def by_hand(q, k, v, scale, window, softcap):
     return torch.einsum("ht,thd->hd", scores.softmax(1), v)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16])
+@pytest.mark.parametrize(
+    ("attend", "dtype"),
+    [
+        *itertools.product([decode.attend_triton, decode.attend_torch], [torch.float32, torch.float16]),
+        *itertools.product([decode.attend_native], [torch.float32, torch.bfloat16]),
+        (decode.attend_torch, torch.bfloat16),
+        pytest.param(decode.attend_triton, torch.bfloat16, marks=pytest.mark.gpu),
+    ],
+)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window", "softcap", "programs"),
     [
@@ -28,9 +38,9 @@ def by_hand(q, k, v, scale, window, softcap):
         (3, 3, 80, 7, 0.0, 24),
         (20, 1, 8, 70, 3.0, 8),
         (2, 1, 256, 1, 0.0, 1),
+        (6, 2, 22, 0, 0.0, 1),
     ],
 )
-@pytest.mark.parametrize("attend", [decode.attend_triton, decode.attend_torch])
 def test_decode_attention(attend, heads, kv_heads, dim, window, softcap, programs, dtype, monkeypatch):
     monkeypatch.setattr(decode, "PROGRAMS_TO_FILL_A_GPU", programs)
     torch.manual_seed(0)
@@ -42,7 +52,7 @@ def test_decode_attention(attend, heads, kv_heads, dim, window, softcap, program
         cache[slots[start : start + position]] = torch.randn(position, kv_heads, 2, dim).to(dtype)
     q, k, v = (torch.randn(n, 4, dim).to(dtype).transpose(0, 1) for n in (heads, kv_heads, kv_heads))
     expected_cache = cache.clone()
-    inputs = [x.to(DEVICE) for x in (q, k, v, cache, slots, starts, positions)]
+    inputs = [x.to("cpu" if attend is decode.attend_native else DEVICE) for x in (q, k, v, cache, slots, starts, positions)]
 
     out = attend(*inputs, dim**-0.5, window, softcap).cpu()
 
