@@ -15,6 +15,7 @@ setup(
     install_requires=["accelerate", "deepspeed>=0.20.3", "torch>=2.11", "transformers>=5.17", "triton>=3.6"],
     extras_require={
         "flash-attn": ["flash-attn>=2.7"],
+        "vllm": ["vllm>=0.35,<0.36"],
         "bench": ["datasets", "trl"],
         "test": ["mypy", "pytest", "pytest-xdist", "ruff"],
     },

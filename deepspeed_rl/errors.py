@@ -8,6 +8,10 @@ class InputError(ValueError):
     """The config, the data or the model is at fault. The command line prints the message without a traceback."""
 
 
+class BadRequest(InputError):
+    """A rollout engine has refused one request, and goes on with the others."""
+
+
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest right one, or all of them."""
     names = {str(name).lower(): name for name in known}

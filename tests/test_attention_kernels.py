@@ -52,7 +52,9 @@ def test_decode_attention(attend, heads, kv_heads, dim, window, softcap, program
         cache[slots[start : start + position]] = torch.randn(position, kv_heads, 2, dim).to(dtype)
     q, k, v = (torch.randn(n, 4, dim).to(dtype).transpose(0, 1) for n in (heads, kv_heads, kv_heads))
     expected_cache = cache.clone()
-    inputs = [x.to("cpu" if attend is decode.attend_native else DEVICE) for x in (q, k, v, cache, slots, starts, positions)]
+    inputs = [
+        x.to("cpu" if attend is decode.attend_native else DEVICE) for x in (q, k, v, cache, slots, starts, positions)
+    ]
 
     out = attend(*inputs, dim**-0.5, window, softcap).cpu()
 

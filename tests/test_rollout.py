@@ -1,5 +1,7 @@
+import asyncio
 import copy
-import dataclasses
+import inspect
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -35,9 +37,9 @@ def test_types_begin_with_deepspeeds_fields(name):
 
     import deepspeed_rl
 
-    wanted, ours = ([(f.name, f.default) for f in dataclasses.fields(getattr(m, name))] for m in (theirs, deepspeed_rl))
-    assert ours[: len(wanted)] == wanted
-    assert all(default is not dataclasses.MISSING for _, default in ours[len(wanted) :])
+    wanted, ours = (list(inspect.signature(getattr(m, name)).parameters.values()) for m in (theirs, deepspeed_rl))
+    assert [(p.name, p.default) for p in ours[: len(wanted)]] == [(p.name, p.default) for p in wanted]
+    assert all(p.default is not p.empty for p in ours[len(wanted) :])
 
 
 def test_the_abstract_class_and_the_shape_checks():
@@ -70,9 +72,7 @@ def test_logprobs_are_the_plain_forwards_before_and_after_an_update(tokenizer, g
         assert batch.input_ids[:, :17].equal(tiny.request(PROMPTS).prompt_ids.repeat_interleave(3, 0))
         assert batch.response_start_idx.tolist() == [17] * 9 and batch.logprobs.dtype == torch.float32
         assert batch.input_ids.equal(engine(model, tokenizer).generate(tiny.request(PROMPTS), sampling).input_ids)
-        with torch.no_grad():
-            for parameter in model.parameters():
-                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+        tiny.perturb(model)
 
 
 def test_weights_that_have_moved_are_followed(tokenizer, stand_in_graphs):
@@ -123,6 +123,72 @@ def test_pad_equal_to_eos_is_masked_by_position():
     tiny.assert_plain_logprobs(
         model, engine(model, tokenizer).generate(tiny.request([[3, 2, 7]], 2), SamplingConfig(4))
     )
+
+
+def test_the_batch_is_that_of_deepspeeds_own_rollout(tokenizer):
+    from deepspeed.runtime import rollout as theirs
+
+    def both(model, prompts):
+        request = theirs.RolloutRequest(*vars(tiny.request(prompts)).values())
+        sampling, holder = theirs.SamplingConfig(12, 0.0, n_samples_per_prompt=2), SimpleNamespace(module=model)
+        builders = build_rollout, theirs.build_rollout
+        return [build(theirs.RolloutConfig(), holder, tokenizer).generate(request, sampling) for build in builders]
+
+    model = tiny.model()
+    with torch.no_grad():
+        model.lm_head.weight[tiny.PAD] = 0  # never the likeliest
+    ours, expected = both(model, tiny.prompts(1, 5, 17, 9, 2, 3))
+    assert set(ours.finish_reasons) == {"eos", "length"}
+    for name in "input_ids", "attention_mask", "response_start_idx":
+        torch.testing.assert_close(getattr(ours, name), getattr(expected, name))
+
+    ours, expected = both(scripted_model({4: tiny.PAD, tiny.PAD: 5, 5: tiny.EOS}), [[4]])
+    assert ours.input_ids.tolist() == expected.input_ids.tolist() == [[4, tiny.PAD, 5, tiny.EOS]] * 2
+    assert (ours.attention_mask[0].tolist(), expected.attention_mask[0].tolist()) == ([1, 1, 1, 1], [1, 0, 1, 1])
+
+
+def test_the_prefix_cache_spans_turns_and_no_weight_change(tokenizer):
+    model, sampling = tiny.model(), SamplingConfig(5, eos_token_ids=[], seed=0)
+    rollout = engine(model, tokenizer)
+
+    def turn(prompt):
+        before, completion = rollout.stats["prefill_tokens"], rollout.submit(prompt, sampling)
+        while not completion.finish_reason:
+            rollout.step()
+        expected = tiny.plain_logprobs(model, prompt, completion.generated_ids)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        return prompt + completion.generated_ids, rollout.stats["prefill_tokens"] - before
+
+    with rollout.awake():
+        history, prefilled = turn(PROMPTS[2])
+        assert prefilled == 16
+        assert turn([*history, 7, 8, 9])[1] == 3
+        assert turn([*PROMPTS[2][:10], 2, 2])[1] == 1
+        tiny.perturb(model)
+        rollout.sync_weights(1)
+        assert turn(PROMPTS[2])[1] == 16
+
+
+def test_a_long_prompt_is_prefilled_in_chunks(tokenizer):
+    model, sizes = tiny.model(), []
+    rollout = engine(model, tokenizer, prefill_tokens=16)
+    rollout._twin.model.model.norm.register_forward_hook(lambda _, __, hidden: sizes.append(hidden.shape[1]))
+    tiny.assert_plain_logprobs(model, rollout.generate(tiny.request([[3] * 41, [4] * 21]), SamplingConfig(1)))
+    assert sizes == [16, 16, 16, 12, 2]
+
+
+def test_a_failure_in_the_forward_reaches_every_caller_and_leaves_no_false_cache(tokenizer):
+    model = tiny.model()
+    rollout = engine(model, tokenizer)
+
+    async def ask():
+        calls = (rollout.generate_async(prompt, SamplingConfig(3)) for prompt in PROMPTS)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    with rollout.awake():
+        with rollout._twin.model.model.layers[0].register_forward_hook(lambda *_: 1 / 0):
+            assert [type(error) for error in asyncio.run(ask())] == [ZeroDivisionError] * 3
+        tiny.assert_plain_logprobs(model, rollout.generate(tiny.request(PROMPTS), SamplingConfig(3)))
 
 
 def test_every_eos_of_the_generation_config_ends_a_response(tokenizer):

@@ -68,6 +68,13 @@ def model(kind="qwen2", seed=0, **overrides):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes), attn_implementation="eager").eval()
 
 
+@torch.no_grad()
+def perturb(model, size=0.2):
+    """Stands for a large update."""
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=size)
+
+
 def request(prompts, pad=PAD, device="cpu"):
     from deepspeed_rl import RolloutRequest
 

@@ -56,6 +56,16 @@ def _with_short_windows(model: PreTrainedModel, implementation: str) -> PreTrain
     return replica
 
 
+def relative_error(logits: Tensor, expected: Tensor) -> float:
+    return float((logits - expected).norm() / expected.norm().clamp(min=1e-12))
+
+
+def agrees(error: float, model: PreTrainedModel) -> bool:
+    """Whether rounding can explain a relative error in the model's logits."""
+    exact = model.dtype.itemsize >= 4 and not (model.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32)
+    return error < (1e-4 if exact else 0.1)
+
+
 def _compare(model: PreTrainedModel) -> dict[str, AttentionShape]:
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear:
@@ -87,9 +97,8 @@ def _compare(model: PreTrainedModel) -> dict[str, AttentionShape]:
     with torch.no_grad():
         ids = torch.from_numpy(np.stack((first, stranger, last))).to(model.device)
         plain = _with_short_windows(model, "eager")(input_ids=ids, use_cache=False).logits.flatten(0, 1).float()
-        error = float((ours[np.concatenate(places)] - plain).norm() / plain.norm().clamp(min=1e-12))
-    exact = head.weight.element_size() >= 4 and not (ids.is_cuda and torch.backends.cuda.matmul.allow_tf32)
-    if not error < (1e-4 if exact else 0.1):
+        error = relative_error(ours[np.concatenate(places)], plain)
+    if not agrees(error, model):
         raise UnsupportedModel(f"its packed logits differ from the plain forward's by {error:.2%}")
     return shapes
 

@@ -15,14 +15,17 @@ class ModelLimits(NamedTuple):
 
     @classmethod
     def of(cls, config: PreTrainedConfig, tokenizer: Any, generation_config: Any = None) -> "ModelLimits":
-        config = config.get_text_config()
+        eos_ids = getattr(generation_config, "eos_token_id", None)
+        return cls.of_size(config.get_text_config().vocab_size, context_length(config), tokenizer, eos_ids)
+
+    @classmethod
+    def of_size(cls, vocab_size: int, context: int, tokenizer: Any, more_eos_ids: Any = None) -> "ModelLimits":
         eos_ids: list[int] = []
-        for source in tokenizer, generation_config:
-            ids = getattr(source, "eos_token_id", None)
+        for ids in getattr(tokenizer, "eos_token_id", None), more_eos_ids:
             eos_ids += [ids] if isinstance(ids, int) else ids or []
         pad_id = getattr(tokenizer, "pad_token_id", None)
         pad_id = next(iter(eos_ids), 0) if pad_id is None else pad_id
-        return cls(config.vocab_size, context_length(config), tuple(dict.fromkeys(eos_ids)), pad_id)
+        return cls(vocab_size, context, tuple(dict.fromkeys(eos_ids)), pad_id)
 
 
 def context_length(config: PreTrainedConfig) -> int:

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..kernels.logprobs import LogitTransform, token_logprobs
-from .attention import PACKED
+from .attention import PACKED, stock_attention
 from .forward import hidden_states, logit_transform
 from .layouts import Ints, share_prefixes, upload
 from .twin import replicate
@@ -37,10 +38,12 @@ class _LogProbHead(nn.Module):
 class Policy(nn.Module):
     """Shares `model`'s parameters and nothing else, so the model keeps its attention, its mode and its hooks."""
 
-    def __init__(self, model: PreTrainedModel, temperature: float) -> None:
+    def __init__(self, model: PreTrainedModel, temperature: float, is_packed: bool = True) -> None:
         super().__init__()
-        self.model = replicate(model, PACKED)
-        self.head = _LogProbHead(self.model.get_output_embeddings(), logit_transform(model, temperature))
+        self.model = replicate(model, PACKED if is_packed else stock_attention(model))
+        self.temperature, self.is_packed = temperature, is_packed
+        if is_packed:
+            self.head = _LogProbHead(self.model.get_output_embeddings(), logit_transform(model, temperature))
 
     def train(self, mode: bool = True) -> "Policy":
         """The model stays in eval mode: with dropout, it would not be the one that sampled."""
@@ -49,6 +52,20 @@ class Policy(nn.Module):
 
     def forward(self, rows: Sequence[Row], device: torch.device) -> Tensor:
         """One value for each action, row after row."""
+        return self._packed(rows, device) if self.is_packed else self._padded(rows, device)
+
+    def _padded(self, rows: Sequence[Row], device: torch.device) -> Tensor:
+        """The fallback: the model's own forward. No token sees the padding, which lies on the right."""
+        shape = len(rows), max(len(row.tokens) for row in rows)
+        ids, is_action = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
+        for i, (tokens, action_mask) in enumerate(rows):
+            ids[i, : len(tokens)], is_action[i, : len(tokens)] = tokens, action_mask
+        inputs = upload(ids[:, :-1].copy(), device)
+        logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits
+        logits = logits.flatten(0, 1).index_select(0, upload(np.flatnonzero(is_action[:, 1:]), device))
+        return -F.cross_entropy(logits.float() / self.temperature, upload(ids[is_action], device), reduction="none")
+
+    def _packed(self, rows: Sequence[Row], device: torch.device) -> Tensor:
         packed, places = share_prefixes([row.tokens[:-1] for row in rows], device)
         before = np.concatenate([place[row.action_mask[1:]] for row, place in zip(rows, places, strict=True)])
         targets = np.concatenate([row.tokens[row.action_mask] for row in rows])

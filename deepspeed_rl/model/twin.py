@@ -18,7 +18,8 @@ _NOT_INHERITED = {*vars(nn.Module()), "forward", "_compiled_call_impl"}
 
 def language_model(holder: Any) -> PreTrainedModel:
     """The causal language model in a DeepSpeed engine or any other wrapper, or the model itself."""
-    for module in holder.modules() if isinstance(holder, nn.Module) else ():
+    outer = holder if isinstance(holder, nn.Module) else getattr(holder, "module", None)
+    for module in outer.modules() if isinstance(outer, nn.Module) else ():
         if isinstance(module, PreTrainedModel) and module.can_generate() and not module.config.is_encoder_decoder:
             return module
     raise ValueError(

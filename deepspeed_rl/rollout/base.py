@@ -28,9 +28,11 @@ class RolloutConfig:
     kv_cache_tokens: int | None = None  # None: as many as free memory holds
     prefill_tokens: int = 8192  # prompt tokens in one forward pass
     compile: bool | None = None  # None: compile the layers when graphs are captured
+    new_tokens_per_chunk: int | None = None  # the most that a request generates before it can be paused
+    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the engine's class
 
     def __post_init__(self) -> None:
-        for name in "max_batch_size", "kv_cache_tokens", "prefill_tokens":
+        for name in "max_batch_size", "kv_cache_tokens", "prefill_tokens", "new_tokens_per_chunk":
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1; got {value}")
 

@@ -15,6 +15,13 @@ def unpad(request: RolloutRequest) -> list[list[int]]:
     return [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
 
 
+def left_pad(rows: list[list[int]], pad_id: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Ids and their mask."""
+    width = max(map(len, rows))
+    ids = torch.tensor([[pad_id] * (width - len(row)) + row for row in rows], device=device)
+    return ids, torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
+
+
 def to_batch(request: RolloutRequest, completions: list[Completion], samples: int, pad_id: int) -> RolloutBatch:
     """Responses are masked by position, so a sampled pad id stays attended."""
     lengths = np.array([len(c.generated_ids) for c in completions], np.int64)

@@ -41,10 +41,10 @@ class _Batch:
 class Decoder:
     """Keeps no request between bursts, so rows can come and go freely."""
 
-    def __init__(self, model: PreTrainedModel, max_slots: int, use_graphs: bool) -> None:
+    def __init__(self, model: PreTrainedModel, max_slots: int, use_graphs: bool, max_burst: int | None) -> None:
         """`max_slots` bounds the summed lengths of the rows."""
         self.model, self.device = model, model.device
-        self.burst = GPU_BURST if graphs.can_capture(self.device) else 1
+        self.burst = min(GPU_BURST, max_burst or GPU_BURST) if graphs.can_capture(self.device) else 1
         self._recorder = graphs.Recorder() if use_graphs else None
         self._captured: dict[int, tuple[_Batch, graphs.Step]] = {}
         self._arena = Arena(4 * max_slots, self.device)

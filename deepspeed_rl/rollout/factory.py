@@ -1,21 +1,63 @@
 """Chooses the engine that a config names."""
 
+import inspect
+import logging
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, suggest
-from .base import RolloutConfig, adopt
+from ..model.compatibility import UnsupportedModel
+from ..plugins import load_object
+from .base import RolloutConfig, RolloutEngine, adopt
+from .hf import HFRollout
 from .hybrid import HybridEngineRollout
-from .streaming import StreamingEngine
+from .stub import StubRollout
+from .vllm import VLLMRollout
 
-ENGINES = {HybridEngineRollout.name: HybridEngineRollout}
+logger = logging.getLogger(__name__)
 
-
-def engine_class(name: str) -> Any:
-    if name not in ENGINES:
-        raise InputError(f"Unknown rollout engine {name!r}. {suggest(name, ENGINES)}")
-    return ENGINES[name]
+ENGINES = {kind.name: kind for kind in (HybridEngineRollout, HFRollout, StubRollout, VLLMRollout)}
 
 
-def build_rollout(rollout_cfg: RolloutConfig, student_engine: Any = None, tokenizer: Any = None) -> StreamingEngine:
+def engine_class(config: RolloutConfig, folder: Path) -> Any:
+    """Also checks that the class takes the config's options."""
+    if ":" not in config.engine and config.engine not in ENGINES:
+        raise InputError(
+            f"Unknown rollout engine {config.engine!r}. {suggest(config.engine, ENGINES)} "
+            "Your own is written 'file.py:Class'."
+        )
+    kind = ENGINES.get(config.engine) or load_object(config.engine, folder, "rollout.engine")
+    if not isinstance(kind, type) or not all(hasattr(kind, name) for name in RolloutEngine.__abstractmethods__):
+        raise InputError(f"rollout.engine: {config.engine} must be a subclass of RolloutEngine.")
+    if inspect.isabstract(kind):
+        missing = ", ".join(sorted(vars(kind)["__abstractmethods__"]))
+        raise InputError(f"rollout.engine: {config.engine} lacks {missing}. Define it there.")
+    try:
+        inspect.signature(kind).bind("engine", "tokenizer", "cfg", **config.options)
+    except TypeError as error:
+        raise InputError(
+            f"The rollout engine {config.engine} is built as {kind.__name__}(engine, tokenizer, cfg, **options), "
+            f"and that fails: {error}. Check rollout.options."
+        ) from None
+    return kind
+
+
+def build_rollout(rollout_cfg: RolloutConfig, student_engine: Any = None, tokenizer: Any = None, **options: Any) -> Any:
+    """The `RolloutEngine` that the config names. `student_engine` is a DeepSpeed engine or a transformers model.
+
+    Keywords are added to the config's `options`. A model that the hybrid engine cannot run gets the `hf` engine.
+    """
     config = adopt(RolloutConfig, rollout_cfg)
-    return engine_class(config.engine)(student_engine, tokenizer, config)
+    if options and config.engine == HybridEngineRollout.name:  # DeepSpeed's own factory drops them too
+        logger.warning("The hybrid engine has no use for %s.", ", ".join(options))
+        options = {}
+    config = replace(config, options=config.options | options)
+    kind = engine_class(config, Path())
+    try:
+        return kind(student_engine, tokenizer, config, **config.options)
+    except UnsupportedModel as reason:
+        if kind is not HybridEngineRollout:
+            raise
+        logger.warning("Falling back to the slower 'hf' engine for this model: %s.", reason)
+        return HFRollout(student_engine, tokenizer, config)

@@ -1,6 +1,7 @@
 """Decides which sequences run and where their KV lies. Plain Python; it knows no tensors."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,11 +52,9 @@ class Scheduler:
         self.running: dict[Completion, Sequence] = {}  # oldest first
         self.set_aside = 0
 
-    def reset(self, capacity: int) -> None:
-        """Forgets all KV. Running requests wait again, and will be recomputed."""
-        for completion in reversed(self.running):
-            self._wait_first(completion)
-        self.running, self.pool = {}, SlotPool(capacity)
+    def reset(self, capacity: int, waiting: Iterable[Completion] = ()) -> None:
+        """Forgets all KV, and starts again with these requests."""
+        self.waiting, self.running, self.pool = OrderedDict.fromkeys(waiting), {}, SlotPool(capacity)
 
     def add(self, completion: Completion) -> None:
         needed = _slots_for(completion, remaining(completion))
@@ -83,7 +82,8 @@ class Scheduler:
             while completion in self.running and needed > self.pool.available:
                 youngest = next(reversed(self.running))
                 self.remove(youngest)
-                self._wait_first(youngest)
+                self.waiting[youngest] = None
+                self.waiting.move_to_end(youngest, last=False)
                 self.set_aside += 1
             if completion in self.running:
                 sequence.slots += self.pool.take(max(0, needed))
@@ -110,7 +110,3 @@ class Scheduler:
         del self.waiting[completion]
         self.running[completion] = Sequence(completion, node, len(tokens), slots)
         return Prefill(tokens[known:], slots[: len(tokens)])
-
-    def _wait_first(self, completion: Completion) -> None:
-        self.waiting[completion] = None
-        self.waiting.move_to_end(completion, last=False)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..errors import BadRequest
 from ..model.limits import ModelLimits
 from ..model.vocabulary import Vocabulary
 from ..seeds import derive_seed
@@ -21,6 +22,7 @@ from .base import (
     Completion,
     FinishReason,
     RolloutBatch,
+    RolloutConfig,
     RolloutEngine,
     RolloutRequest,
     SamplingConfig,
@@ -40,8 +42,9 @@ class StreamingEngine(RolloutEngine):
     A subclass implements `_advance`, and those of the other underscored hooks that it needs.
     """
 
-    def __init__(self, tokenizer: Any, limits: ModelLimits) -> None:
-        self.tokenizer, self.limits = tokenizer, limits
+    def __init__(self, tokenizer: Any, limits: ModelLimits, cfg: RolloutConfig | None) -> None:
+        self.tokenizer, self.limits, self.config = tokenizer, limits, adopt(RolloutConfig, cfg)
+        self.stats: Counter[str] = Counter()
         self.version = 0
         self._is_awake = False
         self._open: dict[Completion, asyncio.Future[Completion] | None] = {}  # in order of arrival
@@ -84,6 +87,10 @@ class StreamingEngine(RolloutEngine):
         if self._is_awake:
             self._sleep()
             self._wake()
+
+    def shutdown(self) -> None:
+        if self._is_awake:
+            raise RuntimeError("Leave `with rollout.awake():` before shutting the engine down.")
 
     def generate(self, request: RolloutRequest, sampling: SamplingConfig) -> RolloutBatch:
         sampling = adopt(SamplingConfig, sampling)
@@ -156,7 +163,7 @@ class StreamingEngine(RolloutEngine):
             self._check(completion.prompt_ids, completion.sampling)
             self._enter(completion)
         except ValueError as error:
-            raise ValueError(f"{label}: {error}") from None
+            raise BadRequest(f"{label}: {error}") from None
         return completion
 
     def _check(self, prompt: list[int], sampling: SamplingConfig) -> None:
@@ -165,6 +172,8 @@ class StreamingEngine(RolloutEngine):
         eos_ids = sampling.eos_token_ids or ()
         if sampling.n_samples_per_prompt != 1:
             raise ValueError("n_samples_per_prompt must be 1 here. Send the prompt once a sample; it is computed once.")
+        if sampling.stop and self.tokenizer is None:
+            raise ValueError("stop strings need an engine that was built with a tokenizer")
         if not prompt:
             raise ValueError("the prompt is empty; it needs at least 1 token")
         for token in min(prompt), max(prompt):
@@ -196,8 +205,11 @@ class StreamingEngine(RolloutEngine):
         completion.logprobs += logprobs[:count]
         completion.versions += [self.version] * count
         if reason:
-            self._end(completion, reason)
-            self._ended.append(completion)
+            self._finish(completion, reason)
+
+    def _finish(self, completion: Completion, reason: FinishReason) -> None:
+        self._end(completion, reason)
+        self._ended.append(completion)
 
     def _end(self, completion: Completion, reason: FinishReason) -> None:
         completion.finish_reason = reason

@@ -35,7 +35,7 @@ class Job:
         self.deepspeed, self.batching = deepspeed_config.resolve(
             config.deepspeed, sequences, ranks.world_size(), self.device
         )
-        self.engine_class = engine_class(rl.rollout.engine)
+        self.engine_class = engine_class(rl.rollout, config.folder)
 
         model = rl.model if model is None else model
         if model is None:

@@ -14,14 +14,17 @@ from tqdm.auto import tqdm
 
 from ..config import Config, read_config
 from ..data import task_order
-from ..errors import InputError
 from ..experience import Experience, ExperienceId, Task
 from ..model import zero
 from ..model.compatibility import UnsupportedModel, check_packed
+from ..model.limits import ModelLimits
 from ..model.loading import copy_to_cpu, load_model, save_model
 from ..model.policy import Policy
 from ..model.twin import language_model
-from ..rollout import build_rollout
+from ..rollout import HybridEngineRollout
+from ..rollout.adapter import BatchAdapter
+from ..rollout.hf import HFRollout
+from ..rollout.streaming import StreamingEngine
 from ..seeds import derive_seed
 from ..workflows import ModelHandle, SingleTurn, run_workflows
 from . import ranks
@@ -106,13 +109,19 @@ class Trainer:
         for parameter in model.parameters():  # not model.to(dtype), which would also round the rotary frequencies
             parameter.data = parameter.data.to(dtype)
         model.to(device)
+        is_packed, kind = True, job.engine_class
         try:
             check_packed(model)
         except UnsupportedModel as reason:
-            raise InputError(f"{job.model_name} cannot be trained: {reason}. Choose another model.") from None
-        policy = Policy(model, rl.sampling.temperature)
+            is_packed, kind = False, HFRollout if kind is HybridEngineRollout else kind
+            slower = "the 'hf' engine and unpacked batches" if kind is HFRollout else "unpacked batches"
+            logger.warning("Falling back to %s, which are slower, for this model: %s.", slower, reason)
+        policy = Policy(model, rl.sampling.temperature, is_packed)
         self._engine = build_engine(policy, job.deepspeed, device.type == "cuda" if rl.compile is None else rl.compile)
-        self._rollout = build_rollout(rl.rollout, self._engine, job.tokenizer)
+        self._rollout = kind(self._engine, job.tokenizer, rl.rollout, **rl.rollout.options)
+        if not isinstance(self._rollout, StreamingEngine):
+            limits = ModelLimits.of(model.config, job.tokenizer, model.generation_config)
+            self._rollout = BatchAdapter(self._rollout, job.tokenizer, limits, rl.rollout, device)
         budget = rl.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS[device.type]
         self._update = Updater(self._engine, job.batching, budget, device)
 

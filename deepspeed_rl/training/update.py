@@ -67,7 +67,10 @@ class Updater:
         rows = [Row(np.array(experiences[i].tokens), np.array(experiences[i].action_mask)) for i in kept]
         groups = [list(g) for _, g in itertools.groupby(range(len(kept)), lambda i: experiences[kept[i]].id.task)]
         inputs = [row.tokens[:-1] for row in rows]
-        plan = plan_micro_batches(inputs, groups, self.token_budget, dist.get_world_size(), self.batching.micro_batch)
+        max_rows = self.batching.micro_batch
+        if inputs and not self.engine.module.is_packed:  # every row is as long as the longest
+            max_rows = min(max_rows or len(rows), max(1, self.token_budget // max(map(len, inputs))))
+        plan = plan_micro_batches(inputs, groups, self.token_budget, dist.get_world_size(), max_rows)
         batches = []
         for members in plan[dist.get_rank()]:
             sampled = [np.array(experiences[kept[i]].logprobs) for i in members] or [np.full(2, np.nan)]

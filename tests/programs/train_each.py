@@ -10,6 +10,7 @@ from deepspeed_rl import Trainer
 
 graphs = stand_in.install(setattr)
 for config in json.loads(Path(sys.argv[-1]).read_text()):
-    config["rl"]["rollout"] = {"compile": False, "kv_cache_tokens": 4096}
+    rollout = config["rl"]["rollout"] = {"compile": False, "kv_cache_tokens": 4096} | config["rl"].get("rollout", {})
+    graphs.clear()
     Trainer(config).train()
-assert graphs
+    assert bool(graphs) == rollout.get("use_graph_capture", True)

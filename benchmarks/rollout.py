@@ -1,0 +1,108 @@
+"""Times one rollout beside transformers' `generate` and DeepSpeed's own rollout, and the host's share of a decode step.
+
+python benchmarks/rollout.py [--workload long-tail] [--peers generate deepspeed]
+python benchmarks/rollout.py --host
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import torch
+from floor import floor, measure_device
+from workloads import DEVICE, ON_GPU, WORKLOADS, Workload, machine, now, print_table, report, run_alone
+
+from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
+
+Generate = Callable[[list[int]], None]  # takes each row's number of new tokens
+
+
+def ours(workload: Workload) -> Generate:
+    rollout = build_rollout(RolloutConfig(use_graph_capture=True), workload.model(), workload.tokenizer())
+    prompts = workload.prompt_ids().repeat_interleave(workload.samples, 0).tolist()
+
+    def generate(lengths: list[int]) -> None:
+        with rollout.awake():
+            rows = [
+                rollout.submit(p, SamplingConfig(n, eos_token_ids=[])) for p, n in zip(prompts, lengths, strict=True)
+            ]
+            while not all(row.finish_reason for row in rows):
+                rollout.step()
+        assert [len(row.generated_ids) for row in rows] == lengths
+
+    return generate
+
+
+def transformers_generate(workload: Workload) -> Generate:
+    """Finished rows stay in its batch, so it runs as long as the longest."""
+    model, ids = workload.model().eval(), workload.prompt_ids().repeat_interleave(workload.samples, 0).to(DEVICE)
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": True, "top_k": 0, "eos_token_id": None}
+    return lambda lengths: model.generate(ids, max_new_tokens=max(lengths), **options)
+
+
+def deepspeed_rollout(workload: Workload) -> Generate:
+    from deepspeed.runtime import rollout as theirs
+
+    engine, ids = SimpleNamespace(module=workload.model().eval()), workload.prompt_ids().to(DEVICE)
+    rollout = theirs.build_rollout(theirs.RolloutConfig(use_graph_capture=ON_GPU), engine, workload.tokenizer())
+    request = theirs.RolloutRequest(ids, torch.ones_like(ids))
+    return lambda lengths: rollout.generate(
+        request, theirs.SamplingConfig(max(lengths), 1.0, 1.0, -1, workload.samples)
+    )
+
+
+CONTENDERS = {"deepspeed_rl": ours, "generate": transformers_generate, "deepspeed": deepspeed_rollout}
+
+
+def time_one(name: str, workload: Workload) -> dict[str, float]:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # in the peers' favour: cuDNN plans anew for every length
+    generate, lengths = CONTENDERS[name](workload), workload.lengths()
+    generate(lengths if ON_GPU and name != "generate" else [2] * len(lengths))  # graphs need the real sizes
+    start = now()
+    generate(lengths)
+    seconds = now() - start
+    return {"seconds": seconds, "tokens/s": sum(lengths) / seconds}
+
+
+def time_host(waiting: int) -> dict[str, float]:
+    """A tiny model, so that the host's work is all there is. 64 rows run, and a few of them end at every step."""
+    workload, times = WORKLOADS["tiny"], []
+    config = RolloutConfig(use_graph_capture=True, max_batch_size=64, new_tokens_per_chunk=1)
+    rollout = build_rollout(config, workload.model(), workload.tokenizer())
+    prompts, missing = iter(workload.prompt_ids(batches=20_000).tolist()), 64 + waiting
+    with rollout.awake():
+        for _ in range(300):
+            start = now()
+            for prompt in (next(prompts) for _ in range(missing)):
+                rollout.submit(prompt, SamplingConfig(8 + prompt[0] % 16, eos_token_ids=[]))
+            missing = len(rollout.step())
+            times.append(now() - start)
+    return {"ms a step": 1000 * statistics.median(times[50:])}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", choices=WORKLOADS, default="long-tail" if ON_GPU else "cpu")
+    parser.add_argument("--peers", nargs="*", choices=["generate", "deepspeed"], default=["generate"])
+    parser.add_argument("--host", action="store_true", help="time a decode step with more and more requests waiting")
+    parser.add_argument("--alone", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.alone:
+        return report(time_one(args.alone, WORKLOADS[args.workload]))
+    if args.host:
+        rows = {f"{waiting} waiting": time_host(waiting) for waiting in (256, 2560, 25600)}
+    else:
+        rows = {name: run_alone(name) for name in ("deepspeed_rl", *args.peers)}
+        rows["floor"] = {"seconds": floor(WORKLOADS[args.workload], *measure_device())["rollout"]}
+    base, key = next(iter(rows.values())), "ms a step" if args.host else "seconds"
+    for row in filter(None, rows.values()) if base else ():
+        row["time / first row's"] = row[key] / base[key]
+    print("host" if args.host else args.workload, "on", machine())
+    print_table(rows)
+    if not all(rows.values()):
+        raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""Many architectures, tiny and random, against transformers' own `generate` and forward."""
+
+import json
+
+import numpy as np
+import plain_grpo
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
+from deepspeed_rl.model.policy import Policy, Row
+
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+WINDOW = {"sliding_window": 6}
+PACKED = {
+    "gpt2": {},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 48, "init_std": 0.2},
+    "llama": {"head_dim": 10, "num_attention_heads": 8, "num_key_value_heads": 1},
+    "qwen2": {"use_sliding_window": True, "max_window_layers": 1, **WINDOW},
+    "qwen3": {"head_dim": 24},
+    "mistral": WINDOW,
+    "gemma2": {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **WINDOW},
+    "gemma3_text": {"head_dim": 8, "layer_types": ["sliding_attention", "full_attention"], **WINDOW},
+    "phi": {},
+    "phi3": WINDOW,
+    "smollm3": {"no_rope_layer_interval": 2},
+    "olmo2": {},
+    "starcoder2": WINDOW,
+    "cohere": {"logit_scale": 0.5},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.7},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, **EXPERTS},
+    "deepseek_v3": {
+        "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8,
+        "v_head_dim": 8, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, **EXPERTS,
+    },
+}  # fmt: skip
+LINEAR = {f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
+UNPACKED = {
+    "bloom": ({}, "attention interface"),
+    "falcon": ({}, "keyword arguments"),
+    "gpt_oss": ({"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, **WINDOW}, "attention sinks"),
+    "qwen3_5_text": ({"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], **LINEAR}, "carry state"),
+    "rwkv": ({}, "attention interface"),  # it also reads padding as text
+}
+
+
+def assert_decodes_like_transformers(model, rollout, prompts, update=0.1):
+    for _ in range(2):
+        batch = rollout.generate(tiny.request(prompts), SamplingConfig(10, 0, eos_token_ids=[]))
+        for prompt, response in zip(prompts, tiny.responses(batch), strict=True):
+            ids = torch.tensor([prompt])
+            out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=10, eos_token_id=None)
+            assert response == out[0, len(prompt) :].tolist()
+        tiny.assert_plain_logprobs(model, batch)
+        tiny.perturb(model, update)
+
+
+def assert_trains_like_transformers(model, is_packed):
+    (prompt, other), responses = tiny.prompts(9, 3), tiny.prompts(8, 2, 5, seed=1)
+    pairs = list(zip([prompt, other, prompt], responses, strict=True))
+    rows = [Row(np.array(p + r), np.array([False] * len(p) + [True] * len(r))) for p, r in pairs]
+    ours = Policy(model, 0.7, is_packed)(rows, model.device)
+    expected = torch.cat([tiny.plain_logprobs(model, p, r, 0.7) for p, r in pairs])
+    results = [
+        (x, *torch.autograd.grad(x.mean(), model.parameters(), materialize_grads=True)) for x in (ours, expected)
+    ]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", PACKED)
+def test_the_hybrid_engine_and_packed_training(kind, tokenizer):
+    model = tiny.model(kind, **PACKED[kind])
+    rollout = build_rollout(RolloutConfig(prefill_tokens=8), model, tokenizer)
+    assert rollout.name == "hybrid_engine"
+    assert_decodes_like_transformers(model, rollout, tiny.prompts(1, 5, 17))
+    assert_trains_like_transformers(model, is_packed=True)
+
+
+@pytest.mark.parametrize("kind", UNPACKED)
+def test_other_models_fall_back_with_one_line(kind, tokenizer, caplog):
+    overrides, reason = UNPACKED[kind]
+    model = tiny.model(kind, **overrides)
+    rollout = build_rollout(RolloutConfig(), model, tokenizer)
+    (line,) = [record.getMessage() for record in caplog.records if record.name.startswith("deepspeed_rl")]
+    assert rollout.name == "hf" and reason in line and "\n" not in line
+    assert_decodes_like_transformers(model, rollout, tiny.prompts(1, 5, 17))
+    assert_trains_like_transformers(model, is_packed=False)
+
+
+def test_an_unknown_change_to_the_logits_is_noticed(tokenizer, caplog):
+    class Sharpened(type(tiny.model())):
+        def forward(self, input_ids, attention_mask=None, position_ids=None, **kwargs):
+            output = super().forward(input_ids, attention_mask, position_ids, **kwargs)
+            output.logits = output.logits * 1.01
+            return output
+
+    model = tiny.model()
+    model.__class__ = Sharpened
+    rollout = build_rollout(RolloutConfig(), model, tokenizer)
+    assert rollout.name == "hf" and "differ from the plain forward's by 0.99%" in caplog.text
+    tiny.assert_plain_logprobs(model, rollout.generate(tiny.request(tiny.prompts(2, 6)), SamplingConfig(4)))
+
+
+def save(kind, overrides, folder):
+    tiny.model(kind, **overrides).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def test_a_model_that_falls_back_trains(config, tmp_path, caplog):
+    config["rl"] |= {"model": save("bloom", {}, tmp_path / "model"), "micro_batch_tokens": 40}
+    Trainer(config).train()
+    plain_grpo.assert_run_matches(config)
+    assert caplog.text.count("Falling back") == caplog.text.count("the 'hf' engine and unpacked batches") == 1
+
+
+def test_experts_and_recurrent_layers_train_under_zero_3_on_two_ranks(project, tmp_path):
+    configs = []
+    for kind, overrides in ("mixtral", PACKED["mixtral"]), ("qwen3_5_text", UNPACKED["qwen3_5_text"][0]):
+        configs.append(config := tiny.config(project, tmp_path / f"{kind} run"))
+        config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
+        config["rl"] |= {"model": save(kind, overrides, tmp_path / kind), "micro_batch_tokens": 40, "steps": 2}
+        config["rl"]["rollout"] = {"use_graph_capture": False}
+    (tmp_path / "configs.json").write_text(json.dumps(configs))
+    tiny.assert_succeeded(tiny.launch(2, "tests/programs/train_each.py", tmp_path / "configs.json"))
+    for config in configs:
+        plain_grpo.assert_run_matches(config)
+
+
+def test_real_distilgpt2():
+    try:
+        tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+        model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except OSError:
+        pytest.skip("distilgpt2 cannot be downloaded")
+    texts = ["Hello", "The capital of France is", "One, two, three, four, five, six, seven, eight,"]
+    rollout = build_rollout(RolloutConfig(), model, tokenizer)
+    assert rollout.name == "hybrid_engine"
+    assert_decodes_like_transformers(model, rollout, tokenizer(texts)["input_ids"], update=0.01)
