@@ -105,6 +105,15 @@ def test_an_unknown_change_to_the_logits_is_noticed(tokenizer, caplog):
     tiny.assert_plain_logprobs(model, rollout.generate(tiny.request(tiny.prompts(2, 6)), SamplingConfig(4)))
 
 
+def test_a_model_whose_generate_differs_from_its_forward_and_one_that_looks_ahead(tokenizer, caplog):
+    model = tiny.model("roberta", is_decoder=True)  # its forward counts positions from the pad id
+    batch = build_rollout(RolloutConfig(), model, tokenizer).generate(tiny.request([[3], [4, 5]]), SamplingConfig(4))
+    tiny.assert_plain_logprobs(model, batch)
+    assert "using no cache" in caplog.text
+    with pytest.raises(ValueError, match="sees later tokens"):
+        build_rollout(RolloutConfig(), tiny.model("roberta"), tokenizer)
+
+
 def save(kind, overrides, folder):
     tiny.model(kind, **overrides).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from ..errors import first_line
-from .attention import PACKED, attention
-from .forward import logits
+from ..errors import InputError, first_line
+from .attention import PACKED, attention, stock_attention
+from .forward import logits, plain_logits
 from .layouts import share_prefixes
+from .limits import context_length
 from .twin import replicate
 
 _PROBE = f"{PACKED}_probe"
@@ -28,10 +29,10 @@ class AttentionShape(NamedTuple):
     dtype: torch.dtype
 
 
-def _probe(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
+def _probe(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **kwargs: Any) -> Any:
     if "token_layout" not in kwargs:
         raise UnsupportedModel("its layers do not pass keyword arguments on to attention")
-    if mask is not None or not getattr(module, "is_causal", True):
+    if attention_mask is not None or not getattr(module, "is_causal", True):
         raise UnsupportedModel("its attention has a mask of its own")
     for name, feature in _UNHANDLED_ARGUMENTS.items():
         if kwargs.get(name) is not None:
@@ -39,7 +40,7 @@ def _probe(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | No
     if hasattr(module, "probed_shape"):
         raise UnsupportedModel("it calls one attention module several times")
     vars(module)["probed_shape"] = AttentionShape(k.shape[1], k.shape[3], v.dtype)
-    return attention(module, q, k, v, mask, **kwargs)
+    return attention(module, q, k, v, None, **kwargs)
 
 
 AttentionInterface.register(_PROBE, _probe)
@@ -47,11 +48,11 @@ AttentionInterface.register(_PROBE, _probe)
 
 def _with_short_windows(model: PreTrainedModel, implementation: str) -> PreTrainedModel:
     """A real window is longer than the test's input, and would hide a model that applies it only in its mask."""
-    replica = replicate(model, implementation, Tensor.detach)
+    replica, context = replicate(model, implementation, Tensor.detach), context_length(model.config)
     for module in replica.modules():
         for owner in module, getattr(module, "config", None):
             for name in "sliding_window", "attention_chunk_size":
-                if getattr(owner, name, None):
+                if isinstance(size := getattr(owner, name, None), int) and 0 < size < context:
                     setattr(owner, name, _SHORT_WINDOW)
     return replica
 
@@ -96,11 +97,20 @@ def _compare(model: PreTrainedModel) -> dict[str, AttentionShape]:
 
     with torch.no_grad():
         ids = torch.from_numpy(np.stack((first, stranger, last))).to(model.device)
-        plain = _with_short_windows(model, "eager")(input_ids=ids, use_cache=False).logits.flatten(0, 1).float()
+        plain = plain_logits(_with_short_windows(model, "eager"), ids).flatten(0, 1).float()
         error = relative_error(ours[np.concatenate(places)], plain)
     if not agrees(error, model):
         raise UnsupportedModel(f"its packed logits differ from the plain forward's by {error:.2%}")
     return shapes
+
+
+@torch.no_grad()
+def check_causal(model: PreTrainedModel) -> None:
+    """No fallback helps a model that looks ahead: training would show each token its successors."""
+    ids = torch.tensor([[4, 5, 6, 7, 8, 9], [4, 5, 6, 10, 11, 12]], device=model.device)
+    one, other = plain_logits(replicate(model, stock_attention(model)), ids)[:, :3].float()
+    if not agrees(relative_error(one, other), model):
+        raise InputError(f"This {model.config.model_type} model sees later tokens. Choose a causal language model.")
 
 
 def check_packed(model: PreTrainedModel) -> dict[str, AttentionShape]:

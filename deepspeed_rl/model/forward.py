@@ -39,6 +39,11 @@ def logits(model: PreTrainedModel, packed: Packed) -> Tensor:
     return logit_transform(model).apply(model.get_output_embeddings()(hidden_states(model, packed)))
 
 
+def plain_logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    """[rows, tokens, vocabulary], from the model's own forward with transformers' own attention."""
+    return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+
+
 def use_decode_products(model: PreTrainedModel) -> None:
     """For a twin on a CPU."""
     for module in model.modules():

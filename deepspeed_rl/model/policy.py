@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from ..kernels.logprobs import LogitTransform, token_logprobs
 from .attention import PACKED, stock_attention
-from .forward import hidden_states, logit_transform
+from .forward import hidden_states, logit_transform, plain_logits
 from .layouts import Ints, share_prefixes, upload
 from .twin import replicate
 
@@ -60,8 +60,7 @@ class Policy(nn.Module):
         ids, is_action = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
         for i, (tokens, action_mask) in enumerate(rows):
             ids[i, : len(tokens)], is_action[i, : len(tokens)] = tokens, action_mask
-        inputs = upload(ids[:, :-1].copy(), device)
-        logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits
+        logits = plain_logits(self.model, upload(ids[:, :-1].copy(), device))
         logits = logits.flatten(0, 1).index_select(0, upload(np.flatnonzero(is_action[:, 1:]), device))
         return -F.cross_entropy(logits.float() / self.temperature, upload(ids[is_action], device), reduction="none")
 

@@ -1,5 +1,6 @@
 """Decodes with transformers' `generate`: slow, and right for any model."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..model.attention import stock_attention
-from ..model.compatibility import agrees, relative_error
+from ..model.compatibility import agrees, check_causal, relative_error
+from ..model.forward import plain_logits
 from ..model.twin import Twin
 from .base import Completion
 from .batches import left_pad
@@ -16,11 +18,12 @@ from .local import LocalEngine, decoding
 from .rows import Rows
 from .scheduler import length, remaining
 
+logger = logging.getLogger(__name__)
 
-def _generate(
-    model: PreTrainedModel, rows: list[list[int]], steps: int, choose: Callable[[Tensor], tuple[Tensor, bool]]
-) -> None:
-    """`choose` gets each step's logits, and returns the tokens and whether to stop."""
+Choose = Callable[[Tensor], tuple[Tensor, bool]]  # from a step's logits to its tokens, and whether to stop
+
+
+def _generate(model: PreTrainedModel, rows: list[list[int]], steps: int, choose: Choose) -> None:
     (ids, mask), done = left_pad(rows, 0, model.device), False
 
     def force_choice(_ids: Tensor, logits: Tensor) -> Tensor:
@@ -37,17 +40,32 @@ def _generate(
     )  # fmt: skip
 
 
-def _ignores_padding(model: PreTrainedModel) -> bool:
-    """Some recurrent layers and some position encodings count the padding as text."""
+def _generate_without_cache(model: PreTrainedModel, rows: list[list[int]], steps: int, choose: Choose) -> None:
+    """The whole forward for every token, on rows of one length."""
+    ids = torch.tensor(rows, device=model.device)
+    for _ in range(steps):
+        token, done = choose(plain_logits(model, ids)[:, -1].float())
+        if done:
+            return
+        ids = torch.cat((ids, token[:, None]), 1)
+
+
+def _generate_is_right(model: PreTrainedModel, neighbours: list[list[int]]) -> bool:
+    """Some models count padding as text, and some get other positions from `generate` than from their forward."""
     seen = []
 
     def keep(logits: Tensor) -> tuple[Tensor, bool]:
         seen.append(logits[0].clone())
         return torch.full((len(logits),), 6, device=logits.device), False
 
-    _generate(model, [[4, 5]], 2, keep)
-    _generate(model, [[4, 5], [7] * 9], 2, keep)
-    return agrees(relative_error(torch.cat(seen[2:]), torch.cat(seen[:2])), model)
+    try:
+        _generate(model, [[4, 5, 7], *neighbours], 3, keep)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return False
+    expected = plain_logits(model, torch.tensor([[4, 5, 7, 6, 6]], device=model.device))[0, 2:]
+    return agrees(relative_error(torch.stack(seen), expected), model)
 
 
 class HFRollout(LocalEngine):
@@ -60,7 +78,11 @@ class HFRollout(LocalEngine):
 
     def _build(self, twin: Twin) -> None:
         twin.model.generation_config = GenerationConfig()  # the model's own would add penalties and filters
-        self._can_pad = _ignores_padding(twin.model)
+        check_causal(twin.model)
+        self._can_pad, self._generate = _generate_is_right(twin.model, [[7] * 9]), _generate
+        if not self._can_pad and not _generate_is_right(twin.model, []):
+            logger.warning("`generate` does not match this model's forward, so decoding falls back to using no cache.")
+            self._generate = _generate_without_cache
 
     def _admit(self, completion: Completion) -> None:
         needed, limit = length(completion) - 1 + remaining(completion), self.config.kv_cache_tokens
@@ -99,4 +121,4 @@ class HFRollout(LocalEngine):
         with decoding(self._twin.device):
             rows = Rows(len(batch), self._twin.device)
             rows.load(batch)
-            _generate(self._twin.model, [c.prompt_ids + c.generated_ids for c in batch], steps, choose)
+            self._generate(self._twin.model, [c.prompt_ids + c.generated_ids for c in batch], steps, choose)

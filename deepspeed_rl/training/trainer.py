@@ -16,7 +16,7 @@ from ..config import Config, read_config
 from ..data import task_order
 from ..experience import Experience, ExperienceId, Task
 from ..model import zero
-from ..model.compatibility import UnsupportedModel, check_packed
+from ..model.compatibility import UnsupportedModel, check_causal, check_packed
 from ..model.limits import ModelLimits
 from ..model.loading import copy_to_cpu, load_model, save_model
 from ..model.policy import Policy
@@ -113,6 +113,7 @@ class Trainer:
         try:
             check_packed(model)
         except UnsupportedModel as reason:
+            check_causal(model)
             is_packed, kind = False, HFRollout if kind is HybridEngineRollout else kind
             slower = "the 'hf' engine and unpacked batches" if kind is HFRollout else "unpacked batches"
             logger.warning("Falling back to %s, which are slower, for this model: %s.", slower, reason)
