@@ -16,8 +16,20 @@ setup(
     extras_require={
         "flash-attn": ["flash-attn>=2.7"],
         "vllm": ["vllm>=0.35,<0.36"],
+        "agents": ["aiohttp>=3.9", "openai>=1.40"],
+        "gem": ["gem-llm>=0.1"],
+        "ray": ["ray>=2.40"],
         "bench": ["datasets", "trl"],
-        "test": ["mypy", "pytest", "pytest-xdist", "ruff"],
+        "test": [
+            "aiohttp",
+            "gem-llm; python_version < '3.12'",
+            "mypy",
+            "openai",
+            "pytest",
+            "pytest-xdist",
+            "ray",
+            "ruff",
+        ],
     },
     entry_points={"console_scripts": ["deepspeed-rl = deepspeed_rl.cli:main"]},
 )

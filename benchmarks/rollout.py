@@ -85,6 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="long-tail" if ON_GPU else "cpu")
     parser.add_argument("--peers", nargs="*", choices=["generate", "deepspeed"], default=["generate"])
+    parser.add_argument("--rounds", type=int, default=1 if ON_GPU else 3, help="each one's fastest round counts")
     parser.add_argument("--host", action="store_true", help="time a decode step with more and more requests waiting")
     parser.add_argument("--alone", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -93,7 +94,9 @@ def main() -> None:
     if args.host:
         rows = {f"{waiting} waiting": time_host(waiting) for waiting in (256, 2560, 25600)}
     else:
-        rows = {name: run_alone(name) for name in ("deepspeed_rl", *args.peers)}
+        names = "deepspeed_rl", *args.peers
+        rounds = [{name: run_alone(name) for name in names} for _ in range(args.rounds)]
+        rows = {name: min((r[name] for r in rounds), key=lambda row: row.get("seconds", 0)) for name in names}
         rows["floor"] = {"seconds": floor(WORKLOADS[args.workload], *measure_device())["rollout"]}
     base, key = next(iter(rows.values())), "ms a step" if args.host else "seconds"
     for row in filter(None, rows.values()) if base else ():

@@ -2,6 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from .buffer.async_engine import AsyncEngine
+from .buffer.replay import BoundedReplayBuffer, VersionedReplayBuffer
+from .buffer.versions import VersionManager
+from .experience import Experience, Task
 from .rollout import (
     Completion,
     HybridEngineRollout,
@@ -12,19 +16,31 @@ from .rollout import (
     SamplingConfig,
     build_rollout,
 )
+from .workflows.results import Status
+from .workflows.runner import WorkflowRunner
+from .workflows.workflow import Workflow
 
 if TYPE_CHECKING:
     from .training.trainer import Trainer
 
 __all__ = [
+    "AsyncEngine",
+    "BoundedReplayBuffer",
     "Completion",
+    "Experience",
     "HybridEngineRollout",
     "RolloutBatch",
     "RolloutConfig",
     "RolloutEngine",
     "RolloutRequest",
     "SamplingConfig",
+    "Status",
+    "Task",
     "Trainer",
+    "VersionManager",
+    "VersionedReplayBuffer",
+    "Workflow",
+    "WorkflowRunner",
     "build_rollout",
 ]
 

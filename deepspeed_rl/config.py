@@ -1,78 +1,24 @@
-"""From ds.json to typed settings. Each section's type lives beside the code that it sets."""
+"""From ds.json to typed settings."""
 
 import dataclasses
 import json
 import os
 import typing
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from .algorithms import AlgorithmSettings
-from .data import DataSettings
 from .errors import InputError, suggest
-from .rollout import RolloutConfig, SamplingConfig
+from .settings import Settings
 
 # Where the trainer's defaults differ from those of the types, which are DeepSpeed's.
 SECTION_DEFAULTS: dict[str, dict[str, Any]] = {
     "sampling": {"max_new_tokens": 256, "n_samples_per_prompt": 8},
     "rollout": {"use_graph_capture": True},
 }
-
-
-@dataclass
-class EvalSettings:
-    every: int = 50
-
-
-@dataclass
-class CheckpointSettings:
-    every: int | None = None
-
-
-@dataclass
-class Settings:
-    """The "rl" block."""
-
-    sampling: SamplingConfig
-    rollout: RolloutConfig
-    model: str | None = None
-    output_dir: str = "runs/default"
-    steps: int = 100
-    seed: int = 0
-    prompts_per_step: int = 8
-    data: DataSettings = field(default_factory=DataSettings)
-    reward: str = "last_number"
-    algorithm: AlgorithmSettings = field(default_factory=AlgorithmSettings)
-    micro_batch_tokens: int | None = None
-    compile: bool | None = None
-    logged_groups: int = 2
-    eval: EvalSettings = field(default_factory=EvalSettings)
-    max_staleness: int = 0
-    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
-
-    def check(self) -> None:
-        for key, value, least in (
-            ("steps", self.steps, 1),
-            ("prompts_per_step", self.prompts_per_step, 1),
-            ("micro_batch_tokens", self.micro_batch_tokens, 1),
-            ("logged_groups", self.logged_groups, 0),
-            ("eval.every", self.eval.every, 1),
-        ):
-            if value is not None and value < least:
-                raise InputError(f"rl.{key} must be at least {least}; got {value}.")
-        try:
-            self.sampling.check()
-        except ValueError as error:
-            raise InputError(f"rl.sampling.{error}.") from None
-        if self.sampling.seed is not None:
-            raise InputError("rl.sampling.seed would give every sample the same random numbers. Set rl.seed instead.")
-        if self.max_staleness != 0:
-            raise InputError("rl.max_staleness must be 0: this version trains on-policy only.")
-        self.algorithm.check(self.sampling.n_samples_per_prompt, self.sampling.temperature, self.sampling.top_k)
 
 
 @dataclass
@@ -95,7 +41,7 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     for name, defaults in SECTION_DEFAULTS.items():
         if isinstance(rl.setdefault(name, {}), dict):
             rl[name] = defaults | rl[name]
-    _check_sections(rl, Settings, "rl.")
+    _check_sections(rl, Settings, "rl")
     try:
         settings = pydantic.TypeAdapter(Settings).validate_json(json.dumps(rl), strict=True)
     except pydantic.ValidationError as errors:
@@ -113,15 +59,21 @@ def check_keys(block: Iterable[str], known: Iterable[str], prefix: str) -> None:
             raise InputError(f"Unknown config key {prefix + key!r}. {suggest(key, known)}")
 
 
-def _check_sections(block: dict[str, Any], kind: type, prefix: str) -> None:
-    types = typing.get_type_hints(kind)
-    check_keys(block, types, prefix)
-    for key, value in block.items():
-        if dataclasses.is_dataclass(types[key]):
-            if not isinstance(value, dict):
-                names = ", ".join(f.name for f in dataclasses.fields(types[key]))
-                raise InputError(f"{prefix}{key} must be an object, with keys among: {names}. Got {json.dumps(value)}.")
-            _check_sections(value, types[key], f"{prefix}{key}.")
+def _check_sections(value: Any, kind: Any, key: str) -> None:
+    """Finds unknown keys at any depth. pydantic then checks the values."""
+    inner = typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        types = typing.get_type_hints(kind)
+        if not isinstance(value, dict):
+            raise InputError(f"{key} must be an object, with keys among: {', '.join(types)}. Got {json.dumps(value)}.")
+        check_keys(value, types, f"{key}.")
+        for name, each in value.items():
+            _check_sections(each, types[name], f"{key}.{name}")
+    elif typing.get_origin(kind) in (list, dict) and isinstance(value, list | dict):
+        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_sections(each, inner[-1], f"{key}.{name}")
+    elif inner[1:] == (type(None),) and value is not None:
+        _check_sections(value, inner[0], key)
 
 
 def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,11 +108,21 @@ def _override(raw: dict[str, Any], override: str) -> None:
     if not equals or not key:
         raise InputError(f"--set takes KEY=VALUE, as in rl.steps=5; got {override!r}.")
     *parents, leaf = key.split(".")
+    block: Any = raw
     for parent in parents:
-        raw = raw.setdefault(parent, {})
-        if not isinstance(raw, dict):
+        if isinstance(block, list):
+            if parent not in map(str, range(len(block))):
+                raise InputError(f"--set {key}: {parent!r} is no place in a list of {len(block)}. Count from 0.")
+            block = block[int(parent)]
+        else:
+            if block.get(parent) is None:
+                block[parent] = {}
+            block = block[parent]
+        if not isinstance(block, dict | list):
             raise InputError(f"--set {key}: {parent!r} is a value, not a block. Set it as a whole.")
+    if isinstance(block, list):
+        raise InputError(f"--set {key}: {parents[-1]!r} is a list. Set it as a whole.")
     try:
-        raw[leaf] = json.loads(text)
+        block[leaf] = json.loads(text)
     except json.JSONDecodeError:
-        raw[leaf] = text
+        block[leaf] = text

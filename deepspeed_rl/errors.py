@@ -1,6 +1,8 @@
 """Errors that the user can mend."""
 
 import difflib
+import functools
+import logging
 from collections.abc import Iterable
 
 
@@ -19,6 +21,11 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     return (
         f"Did you mean {names[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(map(repr, names.values()))}."
     )
+
+
+@functools.lru_cache(maxsize=1000)
+def warn_once(message: str) -> None:
+    logging.getLogger(__package__).warning("%s", message)
 
 
 def first_line(error: BaseException) -> str:

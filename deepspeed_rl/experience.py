@@ -1,44 +1,96 @@
 """What goes into a workflow and what comes out."""
 
-from dataclasses import dataclass, field
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 Prompt = str | list[dict[str, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Task:
-    """One row of data: the prompt as written and as tokens, its answer, and the row's other columns."""
+    """One row of data or one seed of an environment, and the workflow that plays it."""
 
-    prompt: Prompt
-    prompt_ids: list[int]
+    prompt: Prompt = ""
     answer: Any = None
-    columns: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns
+    workflow: Any = None  # a Workflow class or instance, or a function of (task, model); None is a single turn
+    workflow_args: dict[str, Any] = field(default_factory=dict)  # keywords of the class
+    reward: Callable[..., Any] | None = None  # scores the episodes that the workflow leaves without a reward
+    batch_id: int = 0
+    task_id: int = 0
+    seed: int | None = None  # None: derived from the two ids
+    is_eval: bool = False
+    prompt_ids: list[int] = field(default_factory=list)  # empty: not tokenized yet
     source: str = ""  # file and line, for messages
+
+    def own_copy(self) -> "Task":
+        """For a workflow, which may well append to the prompt's messages."""
+        return replace(
+            self, prompt=copy.deepcopy(self.prompt), columns=dict(self.columns), prompt_ids=self.prompt_ids[:]
+        )
 
 
 class ExperienceId(NamedTuple):
-    """The training step, the task's place in it, which of the task's samples, and which sequence of that sample."""
+    """The task's batch and its place in it, which of the task's samples, and which sequence of that sample."""
 
-    batch: int
-    task: int
-    run: int
+    batch: int = 0
+    task: int = 0
+    run: int = 0
     step: int = 0
 
 
 @dataclass
 class Experience:
-    """One token sequence exactly as sampled. `logprobs` and `versions` have one entry for each action."""
+    """One token sequence exactly as sampled. `logprobs` and `versions` have one entry for each action.
 
-    id: ExperienceId
+    An episode is one or more of these. Its reward is the sum of theirs.
+    """
+
     tokens: list[int]
-    action_mask: list[bool]
-    logprobs: list[float]
-    versions: list[int]
-    finish_reason: str
+    action_mask: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish_reason: str = "eos"  # of the last turn; "length" also where an episode outgrew the context
     reward: float | None = None
+    id: ExperienceId = field(default_factory=ExperienceId)
     metrics: dict[str, float] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    turn_lengths: list[int] = field(default_factory=list)  # actions in each turn; empty: one turn
+    turn_rewards: list[float] = field(default_factory=list)  # empty: `reward` comes with the last turn
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """What lies before the first action."""
+        return self.tokens[: [*self.action_mask, True].index(True)] if self.action_mask else self.tokens
 
     @property
     def generated_ids(self) -> list[int]:
-        return [token for token, is_action in zip(self.tokens, self.action_mask, strict=True) if is_action]
+        return list(itertools.compress(self.tokens, self.action_mask))
+
+    @property
+    def log_probs(self) -> list[float]:
+        return self.logprobs
+
+    @property
+    def version(self) -> int:
+        """That of the oldest token."""
+        return min(self.versions, default=self.info.get("model_version", 0))
+
+    policy_version = version
+
+    @property
+    def last_turn_ids(self) -> list[int]:
+        return self.generated_ids[sum(self.turn_lengths[:-1]) :]
+
+
+def episodes_of(experiences: Iterable[Experience]) -> list[list[Experience]]:
+    """An episode's sequences lie side by side."""
+    return [list(episode) for _, episode in itertools.groupby(experiences, lambda experience: experience.id[:3])]
+
+
+def episode_reward(episode: Sequence[Experience]) -> float | None:
+    rewards = [experience.reward for experience in episode if experience.reward is not None]
+    return sum(rewards) if rewards else None

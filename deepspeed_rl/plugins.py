@@ -1,5 +1,6 @@
 """Finds the files and the Python objects that a config names."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -9,6 +10,8 @@ from typing import Any
 
 from .errors import InputError, suggest
 from .seeds import derive_seed
+
+loaded_files: list[ModuleType] = []
 
 
 def find_file(name: str, folder: Path, key: str) -> Path:
@@ -21,16 +24,32 @@ def find_file(name: str, folder: Path, key: str) -> Path:
     raise InputError(f"{key}: there is no file at {places}. Check the path.")
 
 
+def is_import_path(spec: str) -> bool:
+    """Tells `file.py:name` and `package.module:name` from ids such as `rg:letter_counting`."""
+    return "." in spec.rpartition(":")[0]
+
+
 def load_object(spec: str, folder: Path, key: str) -> Any:
     """`file.py:name` or `package.module:name`. An error in the user's own code keeps its traceback."""
     where, _, name = spec.rpartition(":")
     if not where or not name:
         raise InputError(f"{key}: write 'file.py:name' or 'package.module:name'; got {spec!r}.")
-    module = _run_file(find_file(where, folder, key)) if where.endswith(".py") else _import(where, key)
+    module = _run_file(find_file(where, folder, key).resolve()) if where.endswith(".py") else _import(where, key)
     if not hasattr(module, name):
         known = [n for n, value in vars(module).items() if callable(value) and not n.startswith("_")]
         raise InputError(f"{key}: {where} has no {name!r}. {suggest(name, known) if known else 'Define it there.'}")
     return getattr(module, name)
+
+
+def import_extra(name: str, extra: str, user: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name.partition(".")[0]:
+            raise
+        raise InputError(
+            f"{user} needs {error.name}. In deepspeed_rl's folder, run: pip install '.[{extra}]'"
+        ) from None
 
 
 def _import(name: str, key: str) -> ModuleType:
@@ -43,7 +62,12 @@ def _import(name: str, key: str) -> ModuleType:
 
 
 def _run_file(path: Path) -> ModuleType:
-    path = path.resolve()
+    """Once, as an import would: tools and a reward from one file share its globals."""
+    return _run_source(path, path.read_bytes())
+
+
+@functools.cache
+def _run_source(path: Path, _source: bytes) -> ModuleType:
     name = f"{path.stem}_{derive_seed(str(path)):x}"  # a user's math.py must not replace Python's
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
@@ -51,4 +75,5 @@ def _run_file(path: Path) -> ModuleType:
         sys.path.append(str(path.parent))  # so that it can import its neighbours
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    loaded_files.append(module)
     return module

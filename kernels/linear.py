@@ -17,8 +17,7 @@ def linear_native(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y
 
 
-@torch.library.custom_op("deepspeed_rl::linear", mutates_args=())
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, without a gradient."""
     rows = x.numel() // max(1, x.shape[-1])
     faster = not HAS_BF16_PRODUCTS if x.dtype == torch.bfloat16 else rows <= MAX_ROWS
@@ -28,4 +27,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-linear.register_fake(lambda x, weight, _: x.new_empty(*x.shape[:-1], weight.shape[0]))
+# Not `custom_op`, whose autograd wrapper costs more than a small product.
+torch.library.define("deepspeed_rl::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl("deepspeed_rl::linear", "cpu", _linear)
+torch.library.register_fake("deepspeed_rl::linear", lambda x, weight, _: x.new_empty(*x.shape[:-1], len(weight)))
+linear = torch.ops.deepspeed_rl.linear.default

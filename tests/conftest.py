@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -25,6 +26,34 @@ def tokenizer():
 def project(tmp_path_factory):
     """A folder with a model, data and a reward, as a user would have them."""
     return tiny.write_project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="session")
+def chatml():
+    return tiny.chatml_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory, chatml):
+    """The folder of a model that takes any text."""
+    folder = tmp_path_factory.mktemp("chat_model")
+    tiny.chatml_model().save_pretrained(folder)
+    chatml.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def scripted(chatml):
+    """Makes runners over the stub engine, and closes them."""
+    from deepspeed_rl import RolloutConfig, SamplingConfig, WorkflowRunner, build_rollout
+
+    with contextlib.ExitStack() as stack:
+
+        def make(replies="ok", tokenizer=chatml, new_tokens=200, context=None, **options):
+            engine = build_rollout(RolloutConfig("stub", kv_cache_tokens=context), None, tokenizer, replies=replies)
+            return stack.enter_context(WorkflowRunner(engine, SamplingConfig(new_tokens), **options))
+
+        yield make
 
 
 @pytest.fixture

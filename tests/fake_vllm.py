@@ -41,7 +41,8 @@ class LLMEngine:
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(tensor_parallel_size=1))
         self.model_config = SimpleNamespace(
             logprobs_mode=logprobs_mode, enable_sleep_mode=enable_sleep_mode, get_vocab_size=lambda: model.vocab_size,
-            max_model_len=model.config.max_position_embeddings, try_get_generation_config=model.generation_config.to_dict,
+            max_model_len=model.config.max_position_embeddings,
+            try_get_generation_config=model.generation_config.to_dict,
         )  # fmt: skip
         self.requests, self.asleep, self.cache_is_stale = {}, set(), False
 

@@ -20,13 +20,20 @@ def replay(config):
     optimizer = getattr(torch.optim, config["optimizer"]["type"])(model.parameters(), weight_decay=0, **params)
     history = []
 
-    def logprobs(row):
-        prompt, temperature = tokenizer.encode(row["prompt"]), rl["sampling"].get("temperature", 1.0)
-        return tiny.plain_logprobs(model, prompt, row["completion_ids"], temperature)
+    def of_sequence(row):
+        temperature = rl["sampling"].get("temperature", 1.0)
+        if "tokens" in row:  # several turns
+            every = tiny.plain_logprobs(model, row["tokens"][:1], row["tokens"][1:], temperature)
+            return every[torch.tensor(row["action_mask"][1:], dtype=torch.bool)]
+        return tiny.plain_logprobs(model, tokenizer.encode(row["prompt"]), row["completion_ids"], temperature)
+
+    def logprobs(episode):
+        return torch.cat([of_sequence(row) for row in episode])
 
     for _, step in itertools.groupby(tiny.read_lines(Path(rl["output_dir"]) / "samples.jsonl"), lambda r: r["step"]):
-        rows = list(step)
-        rewards = torch.tensor([row["reward"] for row in rows], dtype=torch.float64).view(rl["prompts_per_step"], -1)
+        rows = [list(episode) for _, episode in itertools.groupby(step, lambda row: (row["task"], row["run"]))]
+        rewards = [sum(row["reward"] or 0 for row in episode) for episode in rows]
+        rewards = torch.tensor(rewards, dtype=torch.float64).view(rl["prompts_per_step"], -1)
         advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)).flatten()
         old, size, updates = [logprobs(row).detach() for row in rows], config.get("train_batch_size", len(rows)), []
         for first in range(0, len(rows), size):

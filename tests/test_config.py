@@ -58,7 +58,7 @@ def test_a_model_and_data_are_enough_and_paths_may_be_relative_to_the_config(pro
         ("rl.rollout.max_batch_size=0", "rl.rollout: max_batch_size must be at least 1"),
         ("rl.rollout.kv_cache_tokens=9", "Raise rl.rollout.kv_cache_tokens"),
         ("rl.algorithm.name=gpro", "Did you mean 'grpo'"),
-        ("rl.max_staleness=2", "on-policy only"),
+        ("rl.max_staleness=-1", "at least 0"),
         ("rl.model=null", "rl.model is missing"),
         ("rl.model=./nowhere", "no folder './nowhere'"),
         ("rl.data.train=null", "rl.data.train is missing"),

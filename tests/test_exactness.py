@@ -18,11 +18,12 @@ CASES |= {
     "parameter offload": [*CASES["stage 3"], *OFFLOAD, 'zero_optimization.offload_param={"device": "cpu"}'],
     "temperature and top-k": [*CASES["stage 1"], "rl.sampling.temperature=0.5", "rl.sampling.top_k=2"],
     "clipped AdamW":
-        [*CASES["stage 2"], 'optimizer={"type": "AdamW", "params": {"lr": 1e-2, "eps": 1e-3}}', "gradient_clipping=0.1"],
+        [*CASES["stage 2"], 'optimizer={"type": "AdamW", "params": {"lr": 1e-2,"eps": 1e-3}}', "gradient_clipping=0.1"],
     "two updates a step": [*CASES["stage 3"], "train_batch_size=6", "optimizer.params.lr=0.3"],
     "one prompt for all ranks": [*CASES["stage 3"], "rl.prompts_per_step=1"],
     "one group has signal":
-        [*CASES["stage 3"], "rl.reward={rewards}:only_task_zero", "rl.data.shuffle=false", "rl.micro_batch_tokens=2"],
+        [*CASES["stage 3"], "rl.reward={rewards}:only_task_zero", "rl.data.shuffle=false",
+         "rl.micro_batch_tokens=2"],
     "no group has signal, stage 2": [*CASES["stage 2"], "rl.reward={rewards}:constant"],
     "no group has signal, stage 3": [*CASES["stage 3"], "rl.reward={rewards}:constant"],
 }  # fmt: skip

@@ -1,10 +1,15 @@
 """The update on made-up experiences, through a real DeepSpeed engine."""
 
+import itertools
+import math
+
 import pytest
 import tiny
 import torch
 
-from deepspeed_rl.experience import Experience, ExperienceId
+from deepspeed_rl import Experience
+from deepspeed_rl.config import read_config
+from deepspeed_rl.experience import ExperienceId
 from deepspeed_rl.model.policy import Policy
 from deepspeed_rl.training import ranks
 from deepspeed_rl.training.deepspeed_config import resolve
@@ -13,19 +18,47 @@ from deepspeed_rl.training.update import Updater
 
 
 def experience(task, reward, prompt, actions):
-    response = tiny.prompts(actions, seed=actions)[0]
-    mask = [False] * len(prompt) + [True] * actions
-    return Experience(ExperienceId(0, task, 0), prompt + response, mask, [-1.0] * actions, [0] * actions, "eos", reward)
+    tokens, mask = prompt + tiny.prompts(actions, seed=actions)[0], [False] * len(prompt) + [True] * actions
+    its_id = ExperienceId(0, task)
+    return Experience(tokens, mask, [-1.0] * actions, [0] * actions, "eos", reward, its_id, turn_lengths=[actions])
 
 
-def updater(model, experiences, budget=99, **config):
+def updater(model, experiences, budget=99, rl=None, **config):
     ranks.join(tiny.DEVICE)
     config = {"optimizer": {"type": "SGD", "params": {"lr": 1}}, "gradient_clipping": 0} | config
     config, batching = resolve(config, len(experiences), 1, tiny.DEVICE)
-    engine = build_engine(Policy(model, 1.0), config, compiled=False)
+    engine = build_engine(Policy(model.to(tiny.DEVICE), 1.0), config, compiled=False)
     seen = []
     engine.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    return Updater(engine, batching, budget, tiny.DEVICE), seen
+    update = Updater(engine, read_config({"rl": rl or {}}).rl, batching, budget, tiny.DEVICE)
+
+    def on_episodes_of_one_sequence(experiences, version=0):
+        return update(
+            [[[e] for e in group] for _, group in itertools.groupby(experiences, lambda e: e.id.task)], version
+        )
+
+    return on_episodes_of_one_sequence, seen
+
+
+def test_stale_tokens_are_weighted_by_a_truncated_ratio_and_left_out_of_the_gap():
+    model, (loser, winner) = tiny.model(), (experience(0, reward, [3], 3) for reward in (0, 1))
+    loser.logprobs = tiny.plain_logprobs(model, [3], loser.generated_ids).tolist()
+    winner.logprobs = [p - math.log(ratio) for p, ratio in zip(loser.logprobs, (0.5, 9, 1.5), strict=True)]
+    winner.versions = [0, 0, 1]
+    update, _ = updater(model, [loser, winner], rl={"max_staleness": 1})
+    metrics = update([loser, winner], version=1)
+    assert metrics["loss"] == pytest.approx((3 - (0.5 + 2 + 1.5)) * 0.5**0.5 / 6, abs=1e-5)
+    assert metrics["logprob_gap"] == pytest.approx(math.log(1.5), abs=1e-5)
+    assert math.isnan(update([loser, winner], version=2)["logprob_gap"])
+
+
+@pytest.mark.parametrize(("credit", "signed_actions"), [("sum", 0), ("return_to_go", 4 - 2)])
+def test_credit_for_turns(credit, signed_actions):
+    """Equal sums. From the second turn on, the late one is better: its 2 actions gain, and the other's 4 lose."""
+    early, late = experience(0, 1, [3], 5), experience(0, 1, [3], 3)
+    early.turn_lengths, early.turn_rewards, late.turn_lengths, late.turn_rewards = [1, 4], [1, 0], [1, 2], [0, 1]
+    update, _ = updater(tiny.model(), [early, late], rl={"algorithm": {"turn_credit": credit}})
+    assert update([early, late])["loss"] == pytest.approx(signed_actions * 0.5**0.5 / 8, abs=1e-5)
 
 
 @pytest.mark.parametrize("budget", [1, 60, 999])

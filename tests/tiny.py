@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -50,6 +51,30 @@ def byte_level_tokenizer():
     core = Tokenizer(models.BPE({t: i for i, t in enumerate(names)}, []))
     core.pre_tokenizer, core.decoder = level, decoders.ByteLevel()
     return _wrap(core)
+
+
+CHATML = (
+    "{% if tools %}<bos>system\n{{ tools | tojson }}<eos>\n{% endif %}"
+    "{% for m in messages %}<bos>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<eos>\n{% endfor %}"
+    "{% if add_generation_prompt %}<bos>assistant\n{% endif %}"
+).replace("\n{%", "{{ '\\n' }}{%")
+
+
+def chatml_tokenizer():
+    """Any text, with merges that make "hello" one token. Its template offers tools and drops earlier thinking."""
+    level = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    merges = [("h", "e"), ("l", "l"), ("ll", "o"), ("he", "llo")]
+    names = [*SPECIAL, *sorted(level.alphabet()), *map("".join, merges)]
+    core = Tokenizer(models.BPE({t: i for i, t in enumerate(names)}, merges))
+    core.pre_tokenizer, core.decoder = level, decoders.ByteLevel()
+    wrapped = _wrap(core)
+    wrapped.chat_template = CHATML
+    return wrapped
+
+
+def chatml_model(seed=0):
+    return model("llama", seed, vocab_size=264, max_position_embeddings=2048)
 
 
 def sentencepiece_tokenizer():
@@ -156,6 +181,13 @@ def config(project, output_dir):
             "sampling": {"max_new_tokens": 8, "n_samples_per_prompt": 4},
         },
     }
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def read_lines(path):

@@ -1,6 +1,7 @@
 """The "algorithm" section."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ..errors import InputError, suggest
 
@@ -10,6 +11,7 @@ NAMES = ("grpo",)
 @dataclass
 class AlgorithmSettings:
     name: str = "grpo"
+    turn_credit: Literal["sum", "return_to_go"] = "sum"
 
     def check(self, samples: int, temperature: float, top_k: int) -> None:
         """Refuses settings under which every advantage would be zero."""

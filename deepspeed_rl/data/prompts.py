@@ -8,9 +8,9 @@ from ..errors import InputError, first_line
 from ..experience import Prompt
 
 
-def render(prompt: Prompt, tokenizer: Any, source: str) -> str:
+def render(prompt: Prompt, tokenizer: Any, source: str, **options: Any) -> str:
     """A string stays as it is; messages go through the chat template."""
-    text = prompt if isinstance(prompt, str) else _apply_template(prompt, tokenizer, source)
+    text = prompt if isinstance(prompt, str) else _apply_template(prompt, tokenizer, source, options)
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -20,14 +20,14 @@ def render(prompt: Prompt, tokenizer: Any, source: str) -> str:
     return text
 
 
-def _apply_template(prompt: Prompt, tokenizer: Any, source: str) -> str:
+def _apply_template(prompt: Prompt, tokenizer: Any, source: str, options: dict[str, Any]) -> str:
     if not tokenizer.chat_template:
         raise InputError(
             f"{source} is a chat, and the model's tokenizer has no chat template. "
             "Use an instruction-tuned model, or plain strings without rl.data.apply_chat_template."
         )
     try:
-        return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, **options)
     except (jinja2.TemplateError, TypeError) as error:
         raise InputError(f"{source}: the model's chat template refuses these messages: {first_line(error)}") from None
 

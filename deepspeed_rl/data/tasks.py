@@ -51,7 +51,7 @@ def load_tasks(
                 f"{limits.context}. Shorten or remove the prompt, or lower rl.sampling.max_new_tokens."
             )
         columns = {key: value for key, value in row.items() if key != settings.prompt_key}
-        tasks.append(Task(prompt, ids, row.get(settings.answer_key), columns, source))
+        tasks.append(Task(prompt, row.get(settings.answer_key), columns, prompt_ids=ids, source=source))
     return tasks
 
 

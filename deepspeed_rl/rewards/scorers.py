@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ..coroutines import run_to_end
 from ..errors import InputError, suggest
-from ..experience import Experience, Task
+from ..experience import Experience, Task, episode_reward
 from ..kernels.last_number import ByteTable, match_last_number
 from ..model.layouts import upload
 from ..model.vocabulary import Vocabulary
 from ..plugins import load_object
+from ..threads import run_to_end
 from .builtin import answer_number, last_number
 
 
@@ -25,7 +25,7 @@ class Scorer(Protocol):
     def check(self, tasks: Sequence[Task], answer_key: str) -> None:
         """Raises InputError, before any training, if a task lacks what the reward needs."""
 
-    def __call__(self, tasks: Sequence[Task], experiences: Sequence[Experience]) -> list[float | None]:
+    def __call__(self, tasks: Sequence[Task], experiences: Sequence[Experience], step: int) -> list[float | None]:
         """`tasks[i]` is the task of `experiences[i]`."""
 
 
@@ -46,9 +46,9 @@ class LastNumberScorer:
             except ValueError as error:
                 raise InputError(f"{task.source}: {error}. Mend the row, or choose another rl.reward.") from None
 
-    def __call__(self, tasks: Sequence[Task], experiences: Sequence[Experience]) -> list[float | None]:
+    def __call__(self, tasks: Sequence[Task], experiences: Sequence[Experience], step: int) -> list[float | None]:
         self._table = self._table or ByteTable.of(self.vocabulary.pieces(), self.device)
-        responses = [experience.generated_ids for experience in experiences]
+        responses = [experience.last_turn_ids for experience in experiences]
         lengths = np.array([len(response) for response in responses])
         ids = np.zeros((len(responses), lengths.max()), np.int64)
         ids[np.arange(ids.shape[1]) < lengths[:, None]] = np.concatenate(responses)
@@ -68,6 +68,15 @@ class FunctionScorer:
         self._columns: list[str] = []
         self._answer_is_renamed = False
 
+    @classmethod
+    def for_task(cls, task: Task, vocabulary: Vocabulary) -> "FunctionScorer":
+        assert task.reward
+        if isinstance(task.reward, cls):
+            return task.reward
+        scorer = cls(task.reward, vocabulary, 0)
+        scorer._columns, scorer._answer_is_renamed = list(task.columns), "answer" not in task.columns
+        return scorer
+
     def check(self, tasks: Sequence[Task], answer_key: str) -> None:
         present = dict.fromkeys(key for task in tasks for key in task.columns)
         self._columns = list(dict.fromkeys([*self._columns, *present]))
@@ -80,8 +89,8 @@ class FunctionScorer:
                     f"{suggest(name, offered)}"
                 )
 
-    def __call__(self, tasks: Sequence[Task], experiences: Sequence[Experience]) -> list[float | None]:
-        ids = [experience.generated_ids for experience in experiences]
+    def __call__(self, tasks: Sequence[Task], experiences: Sequence[Experience], step: int) -> list[float | None]:
+        ids = [experience.last_turn_ids for experience in experiences]
         texts = map(self.vocabulary.text, ids)
         arguments: dict[str, Any] = {key: [task.columns.get(key) for task in tasks] for key in self._columns}
         if self._answer_is_renamed:
@@ -93,7 +102,7 @@ class FunctionScorer:
                 for task, text in zip(tasks, texts, strict=True)
             ],
             "completion_ids": ids,
-            "trainer_state": SimpleNamespace(global_step=experiences[0].id.batch, max_steps=self.max_steps),
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=self.max_steps),
         }
         if not any(p.kind is p.VAR_KEYWORD for p in self._parameters.values()):
             arguments = {key: value for key, value in arguments.items() if key in self._parameters}
@@ -124,6 +133,15 @@ class FunctionScorer:
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:
     return await awaitable
+
+
+def score_episodes(scorer: Scorer, tasks: Sequence[Task], episodes: Sequence[list[Experience]], step: int) -> None:
+    """Scores, by its last turn, each episode that its workflow left without a reward."""
+    unscored = [i for i, episode in enumerate(episodes) if episode_reward(episode) is None]
+    if unscored:
+        rewards = scorer([tasks[i] for i in unscored], [episodes[i][-1] for i in unscored], step)
+        for i, reward in zip(unscored, rewards, strict=True):
+            episodes[i][-1].reward = reward
 
 
 def build_scorer(

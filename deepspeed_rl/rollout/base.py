@@ -120,6 +120,18 @@ class Completion:
     versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None  # None while it waits or runs
 
+    @property
+    def first_version(self) -> int | None:
+        return self.versions[0] if self.versions else None
+
+    @property
+    def last_version(self) -> int | None:
+        return self.versions[-1] if self.versions else None
+
+    @property
+    def no_eos(self) -> bool:
+        return self.finish_reason != "eos"
+
 
 class RolloutEngine(ABC):
     name: str = "base"

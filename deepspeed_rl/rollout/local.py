@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..model import zero
+from ..model.attention import PACKED
 from ..model.limits import ModelLimits
+from ..model.policy import Policy, Row
 from ..model.twin import Twin, language_model
 from .base import RolloutConfig
 from .streaming import StreamingEngine
@@ -62,6 +65,12 @@ class LocalEngine(StreamingEngine):
     def _sleep(self) -> None:
         if self._twin:
             self._twin.release()
+
+    def _score(self, tokens: list[int], temperature: float) -> list[float]:
+        assert self._twin
+        with decoding(self._twin.device):
+            policy = Policy(self._twin.model, temperature, is_packed=self._attention() == PACKED)
+            return policy([Row(np.array(tokens), np.arange(len(tokens)) > 0)], self._twin.device).tolist()
 
     def shutdown(self) -> None:
         """Drops the twin and its graphs. A later call builds them again."""

@@ -67,6 +67,9 @@ class StreamingEngine(RolloutEngine):
     def _dismiss(self, completion: Completion) -> None:
         """A request has ended or been interrupted."""
 
+    def _score(self, tokens: list[int], temperature: float) -> list[float]:
+        raise ValueError(f"The {self.name!r} engine cannot score given tokens.")
+
     @contextmanager
     def awake(self) -> Iterator[None]:
         """Holds the weights and the KV cache. Under ZeRO-3 all ranks enter it. Leaving interrupts open requests."""
@@ -152,6 +155,15 @@ class StreamingEngine(RolloutEngine):
     async def resume_async(self, completion: Completion) -> Completion:
         return await self._wait(self.resume(completion))
 
+    def logprobs(self, tokens: Sequence[int], temperature: float = 1.0) -> list[float]:
+        """Of every token but the first, under the current weights."""
+        ids = list(map(operator.index, tokens))
+        self._check_ids(ids)
+        if len(ids) > self.limits.context:
+            raise ValueError(f"{len(ids)} tokens exceed the model's context of {self.limits.context}")
+        with self.awake():
+            return self._score(ids, temperature if temperature > 0 else 1.0) if len(ids) > 1 else []
+
     def _submit(self, prompt_ids: Sequence[int], sampling: SamplingConfig, label: str) -> Completion:
         try:
             prompt = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else prompt_ids
@@ -168,17 +180,12 @@ class StreamingEngine(RolloutEngine):
 
     def _check(self, prompt: list[int], sampling: SamplingConfig) -> None:
         sampling.check()
-        vocab_size, context, _, _ = self.limits
-        eos_ids = sampling.eos_token_ids or ()
+        context, eos_ids = self.limits.context, sampling.eos_token_ids or ()
         if sampling.n_samples_per_prompt != 1:
             raise ValueError("n_samples_per_prompt must be 1 here. Send the prompt once a sample; it is computed once.")
         if sampling.stop and self.tokenizer is None:
             raise ValueError("stop strings need an engine that was built with a tokenizer")
-        if not prompt:
-            raise ValueError("the prompt is empty; it needs at least 1 token")
-        for token in min(prompt), max(prompt):
-            if not 0 <= token < vocab_size:
-                raise ValueError(f"token id {token} is outside the model's vocabulary, [0, {vocab_size})")
+        self._check_ids(prompt)
         if len(prompt) + sampling.max_new_tokens > context:
             raise ValueError(
                 f"{len(prompt)} prompt tokens + {sampling.max_new_tokens} new ones exceed the model's context "
@@ -186,6 +193,13 @@ class StreamingEngine(RolloutEngine):
             )
         if len(eos_ids) > MAX_EOS_IDS or min(eos_ids, default=0) < 0:
             raise ValueError(f"eos_token_ids may hold at most {MAX_EOS_IDS} ids, none negative; got {list(eos_ids)}")
+
+    def _check_ids(self, prompt: list[int]) -> None:
+        if not prompt:
+            raise ValueError("the prompt is empty; it needs at least 1 token")
+        for token in min(prompt), max(prompt):
+            if not 0 <= token < self.limits.vocab_size:
+                raise ValueError(f"token id {token} is outside the model's vocabulary, [0, {self.limits.vocab_size})")
 
     def _enter(self, completion: Completion) -> None:
         if not self._is_awake:

@@ -52,6 +52,9 @@ class StubRollout(StreamingEngine):
             size = max(len(ids), sampling.min_new_tokens if eos else sampling.max_new_tokens)  # repeats if too short
             self._scripts[completion] = [*itertools.islice(itertools.cycle(ids or [self.limits.pad_id]), size), *eos]
 
+    def _score(self, tokens: list[int], temperature: float) -> list[float]:
+        return [0.0] * (len(tokens) - 1)
+
     def _advance(self) -> None:
         self.stats.update(decode_steps=1)
         for completion in list(itertools.islice(self._open, self.config.max_batch_size)):

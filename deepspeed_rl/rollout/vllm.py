@@ -12,22 +12,13 @@ from ..errors import InputError
 from ..model.attention import stock_attention
 from ..model.limits import ModelLimits
 from ..model.twin import Twin, language_model
+from ..plugins import import_extra
 from ..seeds import derive_seed
 from .base import Completion, RolloutConfig
 from .scheduler import length, remaining
 from .streaming import StreamingEngine
 
 COLDEST, HOTTEST = 0.01, 2.0  # vLLM silently raises a lower temperature, and refuses a higher one
-
-
-def _import_vllm() -> Any:
-    try:
-        import vllm
-    except ModuleNotFoundError as error:
-        if error.name != "vllm":
-            raise
-        raise InputError("The vllm engine needs vLLM. In this project's folder, run: pip install '.[vllm]'") from None
-    return vllm
 
 
 class VLLMRollout(StreamingEngine):
@@ -44,7 +35,10 @@ class VLLMRollout(StreamingEngine):
     ) -> None:  # fmt: skip
         if model is None and (isinstance(engine, str | os.PathLike) or hasattr(engine, "collective_rpc")):
             engine, model = None, engine
-        self._vllm, self._source = _import_vllm(), None if engine is None else language_model(engine)
+        self._vllm, self._source = (
+            import_extra("vllm", "vllm", "The vllm engine"),
+            None if engine is None else language_model(engine),
+        )
         model = model or (self._source and self._source.config.name_or_path)
         if not model:
             raise InputError("The vllm engine needs the option 'model': a folder, a hub name or a running vllm.LLM.")

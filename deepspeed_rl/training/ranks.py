@@ -1,7 +1,11 @@
 """Joins the process group, and exchanges Python objects between ranks."""
 
+import datetime
+import functools
 import os
-from typing import TypeVar
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import deepspeed
 import torch
@@ -35,6 +39,27 @@ def join(device: torch.device) -> None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     os.environ.setdefault("LOCAL_RANK", "0")
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)
+    exchange([])  # makes the group, which waits for all ranks
+
+
+def now() -> float:
+    """Once the device has caught up."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+@functools.cache
+def _host_group(_world: Any) -> Any:
+    """On the CPU, so that waiting keeps the GPU free, and patient, since another rank's episodes may take long."""
+    return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
+
+
+def arrive() -> Callable[[], bool]:
+    """Returns at once, with a function that says whether all ranks have arrived."""
+    if dist.get_world_size() == 1:
+        return lambda: True
+    return dist.all_reduce(torch.zeros(1), group=_host_group(dist.group.WORLD), async_op=True).is_completed
 
 
 def exchange(items: list[T]) -> list[T]:
@@ -42,5 +67,5 @@ def exchange(items: list[T]) -> list[T]:
     if dist.get_world_size() == 1:
         return items
     parts: list[list[T]] = [[] for _ in range(dist.get_world_size())]
-    dist.all_gather_object(parts, items)
+    dist.all_gather_object(parts, items, _host_group(dist.group.WORLD))
     return [item for part in parts for item in part]

@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..algorithms import clipped_loss, group_advantages
-from ..experience import Experience
+from ..experience import Experience, episode_reward
 from ..model.layouts import upload
 from ..model.policy import Row
+from ..settings import Settings
 from .deepspeed_config import Batching
 from .packing import plan_micro_batches
 
@@ -30,17 +31,41 @@ class _MicroBatch:
     rows: list[Row]
     advantages: Tensor
     sampled_logprobs: Tensor  # NaN where there is nothing to compare with
+    is_current: Tensor
     old_logprobs: Tensor | None = None
 
 
-class Updater:
-    def __init__(self, engine: Any, batching: Batching, token_budget: int, device: torch.device) -> None:
-        self.engine, self.batching, self.token_budget, self.device = engine, batching, token_budget, device
+def _advantages(group: list[list[Experience]], credit: str) -> list[np.ndarray]:
+    """For each sequence, one value an action."""
+    turns = [sum(len(e.turn_lengths) for e in episode) for episode in group]
+    rewards = torch.zeros(len(group), max(turns), dtype=torch.float64)
+    for row, episode in enumerate(group):
+        each = [r for e in episode for r in e.turn_rewards or [0.0] * (len(e.turn_lengths) - 1) + [e.reward or 0.0]]
+        rewards[row, : len(each)] = (
+            math.nan if episode_reward(episode) is None else torch.tensor(each, dtype=torch.float64)
+        )
+    returns = rewards.flip(1).cumsum(1).flip(1)
+    returns = returns if credit == "return_to_go" else returns[:, :1].expand_as(returns)
+    by_turn = group_advantages(returns, torch.arange(max(turns)).expand_as(returns)).numpy()
+    result = []
+    for values, episode in zip(by_turn, group, strict=True):
+        for e in episode:
+            result.append(np.repeat(values[: len(e.turn_lengths)], e.turn_lengths))
+            values = values[len(e.turn_lengths) :]
+    return result
 
-    def __call__(self, experiences: Sequence[Experience]) -> dict[str, float]:
-        rewards = torch.tensor([math.nan if e.reward is None else e.reward for e in experiences], dtype=torch.float64)
-        advantages = group_advantages(rewards, torch.tensor([e.id.task for e in experiences])).tolist()
-        shares = [slice(i, i + self.batching.update) for i in range(0, len(experiences), self.batching.update)]
+
+class Updater:
+    def __init__(self, engine: Any, rl: Settings, batching: Batching, token_budget: int, device: torch.device) -> None:
+        self.engine, self.batching, self.token_budget, self.device = engine, batching, token_budget, device
+        self.rl = rl
+
+    def __call__(self, groups: Sequence[list[list[Experience]]], version: int) -> dict[str, float]:
+        episodes, self._version = [episode for group in groups for episode in group], version
+        experiences = [experience for episode in episodes for experience in episode]
+        advantages = [a for group in groups for a in _advantages(group, self.rl.algorithm.turn_credit)]
+        bounds = [0, *itertools.accumulate(map(len, episodes))][:: self.batching.update]
+        shares = [slice(*pair) for pair in itertools.pairwise(bounds)]
         updates = [self._micro_batches(experiences[share], advantages[share]) for share in shares]
         self._totals = torch.zeros(3, dtype=torch.float64, device=self.device)  # loss, gap, tokens in the gap
         with torch.no_grad():  # the first update reads its old log-probabilities off its own forward pass
@@ -60,12 +85,12 @@ class Updater:
             "logprob_gap": gap / compared if compared else math.nan,
         }
 
-    def _micro_batches(self, experiences: Sequence[Experience], advantages: list[float]) -> list[_MicroBatch]:
+    def _micro_batches(self, experiences: Sequence[Experience], advantages: list[np.ndarray]) -> list[_MicroBatch]:
         acted = [i for i, experience in enumerate(experiences) if experience.logprobs]
         # A zero advantage gives a zero gradient. One row always runs, so that logprob_gap is measured.
-        kept = [i for i in acted if advantages[i]] or acted[:1]
+        kept = [i for i in acted if advantages[i].any()] or acted[:1]
         rows = [Row(np.array(experiences[i].tokens), np.array(experiences[i].action_mask)) for i in kept]
-        groups = [list(g) for _, g in itertools.groupby(range(len(kept)), lambda i: experiences[kept[i]].id.task)]
+        groups = [list(g) for _, g in itertools.groupby(range(len(kept)), lambda i: experiences[kept[i]].id[:2])]
         inputs = [row.tokens[:-1] for row in rows]
         max_rows = self.batching.micro_batch
         if inputs and not self.engine.module.is_packed:  # every row is as long as the longest
@@ -74,14 +99,15 @@ class Updater:
         batches = []
         for members in plan[dist.get_rank()]:
             sampled = [np.array(experiences[kept[i]].logprobs) for i in members] or [np.full(2, np.nan)]
-            per_action = np.repeat([advantages[kept[i]] for i in members] or [0.0], [len(s) for s in sampled])
-            tensors = (upload(values, self.device, torch.float32) for values in (per_action, np.concatenate(sampled)))
+            per_action = [advantages[kept[i]] for i in members] or [np.zeros(2)]
+            current = [np.array(experiences[kept[i]].versions) == self._version for i in members] or [np.zeros(2)]
+            tensors = (upload(np.concatenate(x), self.device, torch.float32) for x in (per_action, sampled, current))
             batches.append(_MicroBatch([rows[i] for i in members] or [_FILLER], *tensors))
         return batches
 
     def _observe(self, batch: _MicroBatch, logprobs: Tensor) -> Tensor:
         """Compares the trainer's log-probabilities before any update with the sampler's, and returns them."""
-        known = ~batch.sampled_logprobs.isnan()
+        known = ~batch.sampled_logprobs.isnan() & batch.is_current.bool()
         self._totals[1] += torch.where(known, (logprobs - batch.sampled_logprobs).abs(), 0).sum()
         self._totals[2] += known.sum()
         return logprobs
@@ -93,7 +119,10 @@ class Updater:
             engine.set_gradient_accumulation_boundary(batch is batches[-1])
             logprobs = engine(batch.rows, self.device)
             old = self._observe(batch, logprobs.detach()) if batch.old_logprobs is None else batch.old_logprobs
-            loss = clipped_loss(logprobs, old, batch.advantages).sum() / max(actions, 1)
+            losses = clipped_loss(logprobs, old, batch.advantages)
+            if self.rl.max_staleness:  # the sampler correction
+                losses = losses * (old - batch.sampled_logprobs).nan_to_num(0).exp().clamp(max=2)
+            loss = losses.sum() / max(actions, 1)
             self._totals[0] += loss.detach()
             engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
         norm = None

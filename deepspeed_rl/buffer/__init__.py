@@ -1,0 +1,1 @@
+"""Replay buffers, policy versions, and the bound on staleness."""

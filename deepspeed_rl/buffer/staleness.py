@@ -1,0 +1,70 @@
+"""Decides which groups may start and which a step trains on. Every rank keeps the same account."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from ..threads import settle
+
+
+class Admissions:
+    """Groups are numbered in the order of admission, and trained in that order, B a step.
+
+    At version v at most (η + v + 1)·B have been admitted, not counting those that were dropped. So a group is trained
+    at most η versions after it was admitted, however long it takes.
+    """
+
+    def __init__(self, groups_per_step: int, max_staleness: int, steps: int) -> None:
+        self.groups_per_step, self.max_staleness, self.steps = groups_per_step, max_staleness, steps
+        self.admitted = self.dropped = 0
+        self._handed_out = 0
+
+    def admit(self, version: int) -> range:
+        """The groups that may start now. None starts that no step would train on."""
+        limit = min(self.max_staleness + version + 1, self.steps) * self.groups_per_step + self.dropped
+        first, self.admitted = self.admitted, max(self.admitted, limit)
+        return range(first, self.admitted)
+
+    def oldest(self, count: int) -> range:
+        """The next groups to wait for. Each must then be trained on, or dropped."""
+        first, self._handed_out = self._handed_out, self._handed_out + count
+        assert self._handed_out <= self.admitted
+        return range(first, self._handed_out)
+
+    def drop(self) -> None:
+        """A group has failed or been filtered, which frees its place."""
+        self.dropped += 1
+
+
+class Gate:
+    """Starts jobs in order, at most `limit` at once."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._free, self._lock = float("inf") if limit is None else limit, threading.Lock()
+        self._waiting: deque[tuple[Callable[[], Future[Any]], Future[Any]]] = deque()
+
+    def submit(self, start: Callable[[], "Future[Any]"]) -> "Future[Any]":
+        outcome: Future[Any] = Future()
+        self._waiting.append((start, outcome))
+        self._start_next(freed=0)
+        return outcome
+
+    def close(self) -> None:
+        with self._lock:
+            self._waiting.clear()
+
+    def _start_next(self, freed: int) -> None:
+        with self._lock:
+            self._free += freed
+            if not self._waiting or self._free < 1:
+                return
+            self._free -= 1
+            start, outcome = self._waiting.popleft()
+
+        def finish(job: "Future[Any]") -> None:
+            outcome.cancel() if job.cancelled() else settle(outcome, job.exception() or job.result())
+            self._start_next(freed=1)
+
+        start().add_done_callback(finish)

@@ -1,0 +1,103 @@
+"""OpenAI clients for the policy and for auxiliary models. Nothing starts until a workflow asks for one."""
+
+import os
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..errors import InputError, suggest
+from ..plugins import import_extra
+from ..seeds import derive_seed
+from .handle import Model, ModelHandle
+
+if TYPE_CHECKING:
+    from .endpoint import Endpoint
+
+
+@dataclass
+class AuxiliarySettings:
+    """A model behind an OpenAI-compatible `base_url` or, without one, a model to load beside the policy."""
+
+    model: str
+    base_url: str | None = None
+    api_key_env: str | None = None  # the variable's name, since the config is copied to the run's folder
+
+    def api_key(self) -> str:
+        """Never OPENAI_API_KEY unasked: it would go to whatever host the URL names."""
+        if self.api_key_env and self.api_key_env not in os.environ:
+            raise InputError(f"The key for {self.base_url} should be in the variable {self.api_key_env}. Set it.")
+        return os.environ[self.api_key_env] if self.api_key_env else "none"
+
+
+class Clients:
+    def __init__(self, auxiliary_models: dict[str, Model | AuxiliarySettings]) -> None:
+        self._auxiliary_models, self._lock = auxiliary_models, threading.RLock()
+        self._endpoint: Endpoint | None = None
+        self._pools: dict[tuple[bool, bool], Any] = {}
+
+    @property
+    def endpoint(self) -> "Endpoint":
+        with self._lock:
+            if self._endpoint is None:
+                import_extra("aiohttp", "agents", "The OpenAI-compatible endpoint")
+                from .endpoint import Endpoint
+
+                self._endpoint = Endpoint()
+            return self._endpoint
+
+    def policy(self, handle: ModelHandle, is_async: bool) -> Any:
+        return self._local(self.endpoint.key_of(handle), "policy", is_async)
+
+    def auxiliary(self, name: str, handle: ModelHandle, is_async: bool) -> Any:
+        if name not in self._auxiliary_models:
+            hint = suggest(name, self._auxiliary_models) if self._auxiliary_models else "Add it to rl.auxiliary_models."
+            raise InputError(f"There is no auxiliary model {name!r}. {hint}")
+        model = self._auxiliary_models[name]
+        if isinstance(model, AuxiliarySettings):
+            return self._client(model.model, is_async, is_local=False, base_url=model.base_url, api_key=model.api_key())
+        return self._local(self.endpoint.key_of(handle, name, lambda: self._guest(model, name, handle)), name, is_async)
+
+    def forget(self, handle: ModelHandle) -> None:
+        if self._endpoint:
+            self._endpoint.revoke(handle)
+
+    async def close_async_clients(self) -> None:
+        for (is_async, _), pool in self._pools.items():
+            if is_async:
+                await pool.aclose()
+
+    def close(self) -> None:
+        for (is_async, _), pool in self._pools.items():
+            if not is_async:
+                pool.close()
+        if self._endpoint:
+            self._endpoint.close()
+
+    def _guest(self, model: Model, name: str, host: ModelHandle) -> ModelHandle:
+        return ModelHandle(model, derive_seed(host.seed, name), host.clock, self)
+
+    def _local(self, key: str, name: str, is_async: bool) -> Any:
+        # A call may wait for a whole update, and a retry would be recorded as another turn.
+        return self._client(name, is_async, True, base_url=self.endpoint.url, api_key=key, timeout=None, max_retries=0)
+
+    def _client(self, name: str, is_async: bool, is_local: bool, **options: Any) -> Any:
+        openai = import_extra("openai", "agents", "An OpenAI client")
+        with self._lock:
+            if (is_async, is_local) not in self._pools:  # making one takes far longer than a call
+                base = openai.DefaultAsyncHttpxClient if is_async else openai.DefaultHttpxClient
+                pool = base(trust_env=not is_local)  # a proxy cannot reach our loopback
+                self._pools[is_async, is_local] = pool
+        client = (openai.AsyncOpenAI if is_async else openai.OpenAI)(
+            http_client=self._pools[is_async, is_local], **options
+        )
+        client.model_name = name
+        client.close = _nothing_async if is_async else _nothing  # other episodes use the same connections
+        return client
+
+
+def _nothing() -> None:
+    pass
+
+
+async def _nothing_async() -> None:
+    pass

@@ -1,0 +1,128 @@
+"""Plays an environment in Gym's style."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, warn_once
+from ..experience import Experience, Task
+from ..plugins import is_import_path, load_object
+from . import gem_envs
+from .env_pool import EnvPool
+from .handle import ContextFull, ModelHandle
+from .observations import MAX_OBSERVATION_CHARS, MAX_TURNS, shorten
+from .workflow import Workflow
+
+PLACEHOLDER = "{observation}"
+
+
+@dataclass
+class EnvSettings:
+    id: str = ""  # GEM's, or "file.py:Class"
+    args: dict[str, Any] = field(default_factory=dict)
+    wrappers: list[str] = field(default_factory=list)  # GEM's
+    template: str | None = None
+    system_prompt: str | None = None
+    apply_chat_template: bool | None = None  # None: if the tokenizer has one and no wrapper applies it
+    history: bool | None = None  # False: an observation is the whole state. None: unless a wrapper concatenates
+    max_turns: int = MAX_TURNS
+    max_observation_chars: int = MAX_OBSERVATION_CHARS
+    pool_size: int = 16
+    eval_episodes: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in ("max_turns", 1), ("max_observation_chars", 1), ("pool_size", 1), ("eval_episodes", 0):
+            if getattr(self, name) < least:
+                raise ValueError(f"{name} must be at least {least}; got {getattr(self, name)}")
+        if self.template is not None and PLACEHOLDER not in self.template:
+            raise ValueError(f"template must contain {PLACEHOLDER}")
+
+
+def env_maker(settings: EnvSettings, given: Any, tokenizer: Any, seed: int, folder: Path) -> Callable[[], Any]:
+    """`given` is a class or a function that replaces the id."""
+    if given is None and not settings.id:
+        raise InputError('env.id is missing. Set it to an id of GEM, such as "rg:letter_counting", or "file.py:Class".')
+    if given is None and not is_import_path(settings.id):
+        gem_envs.check(settings.id, settings.wrappers)
+        return functools.partial(gem_envs.make, settings.id, settings.args, settings.wrappers, tokenizer, seed % 2**31)
+    kind = load_object(settings.id, folder, "env.id") if given is None else given
+    if settings.wrappers:
+        raise InputError("env.wrappers are for GEM's ids. Wrap your own environment in its file.")
+    if not callable(kind) or (isinstance(kind, type) and not (hasattr(kind, "reset") and hasattr(kind, "step"))):
+        raise InputError(f"The environment {kind!r} must be a class with reset and step, or a function that makes one.")
+    try:
+        inspect.signature(kind).bind(**settings.args)
+    except TypeError as error:
+        raise InputError(f"env.args do not suit {kind.__name__}: {error}.") from None
+    return functools.partial(kind, **settings.args)
+
+
+class EnvWorkflow(Workflow):
+    """All samples of a task reset their instances with the task's seed."""
+
+    def __init__(self, make: Callable[[], Any], settings: EnvSettings) -> None:
+        self.settings, self.pool = settings, EnvPool(make, settings.pool_size)
+        self._template = settings.template or (gem_envs.BOXED if settings.id.startswith("rg:") else PLACEHOLDER)
+        is_wrapped = any(name.startswith("concat") for name in settings.wrappers)
+        self._history = not is_wrapped if settings.history is None else settings.history
+        self._adds_hints = not is_wrapped  # GEM's info["prefix"] and info["suffix"]
+        self._last_start: tuple[int, str] | None = None
+
+    async def run(self, task: Task, model: ModelHandle) -> list[Experience]:
+        settings, rewards, seed = self.settings, [], (task.seed or 0) % 2**32  # numpy takes no larger seed
+        is_chat = settings.apply_chat_template
+        if is_chat is None:
+            is_chat = bool(model.tokenizer.chat_template) and not any("chat" in name for name in settings.wrappers)
+        start = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+        messages, shortened = list(start), False
+        async with self.pool.borrow(model.clock) as instance:
+            observation, info = _unpack(await self.pool.reset(instance, seed), "reset", "(text, info)")
+            self._check_same_task(seed, observation)
+            for turn in range(settings.max_turns):
+                text = shorten(observation, settings.max_observation_chars)
+                shortened |= len(text) < len(observation)
+                if self._adds_hints and isinstance(info, dict):
+                    text = "\n".join(filter(None, (info.get("prefix"), text, info.get("suffix"))))
+                if turn == 0 or not self._history:
+                    messages, text = list(start), self._template.replace(PLACEHOLDER, text)
+                messages.append({"role": "user", "content": text})
+                try:
+                    plain = "".join(message["content"] for message in messages)
+                    reply = await (model.chat(messages) if is_chat else model.generate(plain))
+                except ContextFull:
+                    if turn == 0:
+                        raise
+                    break
+                messages.append(reply.message)
+                result = await instance.call(instance.env.step, reply.text)
+                observation, reward, *ended, info = _unpack(
+                    result, "step", "(text, reward, terminated, truncated, info)"
+                )
+                rewards.append(reward)
+                if any(ended):
+                    model.outgrew_context = False
+                    break
+        return model.experiences(rewards, observation_cut=shortened)
+
+    async def close(self) -> None:
+        await self.pool.close()
+
+    def _check_same_task(self, seed: int, observation: str) -> None:
+        if self._last_start and self._last_start[0] == seed and self._last_start[1] != observation:
+            warn_once(
+                "The environment's reset(seed) gives different tasks for one seed, so the samples of a group cannot "
+                "be compared fairly. Draw the task from random.Random(seed)."
+            )
+        self._last_start = seed, observation
+
+
+def _unpack(result: Any, method: str, form: str) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list) or len(result) != form.count(",") + 1:
+        raise TypeError(f"The environment's {method} must return {form}; got {result!r:.120}")
+    text, *rest = result
+    if not isinstance(text, str) and not (method == "step" and (rest[1] or rest[2])):  # nobody reads the last one
+        raise TypeError(f"The environment's {method} must return its observation as text; got {text!r:.120}")
+    return text, *rest

@@ -1,0 +1,250 @@
+"""The model, as one run of a workflow sees it."""
+
+import asyncio
+import itertools
+import operator
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..data.prompts import render
+from ..experience import Experience
+from ..model.vocabulary import Vocabulary
+from ..rollout.base import Completion, SamplingConfig
+from ..rollout.server import Service, Watcher
+from ..seeds import derive_seed
+from .tool_calls import Message, ToolCall, read_tool_calls, render_chat
+from .transcript import Transcript
+
+if TYPE_CHECKING:
+    from .clients import Clients
+
+T = TypeVar("T")
+
+
+class ContextFull(ValueError):
+    """The prompt leaves no room for a reply. The episode ends as truncated."""
+
+
+@dataclass
+class Reply:
+    text: str  # without special tokens
+    completion: Completion
+    message: Message  # to append to the conversation
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class Clock:
+    """A run's own time. Waiting for the model, or for an environment to become free, does not count."""
+
+    def __init__(self) -> None:
+        self._spent, self._since, self._waiting, self._lock = 0.0, time.monotonic(), 0, threading.Lock()
+
+    @property
+    def seconds(self) -> float:
+        return self._spent + (0 if self._waiting else time.monotonic() - self._since)
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        with self._lock:
+            self._spent, self._waiting = self.seconds, self._waiting + 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._since, self._waiting = time.monotonic(), self._waiting - 1
+
+
+@dataclass
+class Model:
+    """What all handles on one model share."""
+
+    service: Service
+    sampling: SamplingConfig
+    template_options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.vocabulary = Vocabulary(self.service.tokenizer)
+
+
+class ModelHandle:
+    """Records every call. Each turn's seed follows from the run's."""
+
+    def __init__(self, model: Model, seed: int, clock: Clock, clients: "Clients") -> None:
+        self.model, self.seed, self.clock, self._clients = model, seed, clock, clients
+        self.tokenizer, self.repeats = model.service.tokenizer, [self]
+        self._lock = threading.Lock()  # the endpoint calls from another thread
+        self.outgrew_context = self.was_refused = self.is_closed = False
+        self._transcript, self._calls = Transcript(self.tokenizer), itertools.count(1)
+        self._in_flight: set[Future[Any]] = set()
+        self._written: dict[str, str] = {}  # a tool call's id to the reply that it was read from
+
+    @property
+    def model_version(self) -> int:
+        return self.model.service.version
+
+    @property
+    def state(self) -> str:
+        """The episode is running, interrupted while a turn waits for an update to end, or done."""
+        is_paused = self._in_flight and not self.model.service.is_serving
+        return "done" if self.is_closed else "interrupted" if is_paused else "running"
+
+    async def generate(
+        self, prompt: str | Sequence[int], *, max_new_tokens: int | None = None, stop: Sequence[str] = ()
+    ) -> Reply:
+        """Continues a text or a list of tokens."""
+        return await self.complete(prompt, self.narrowed(max_new_tokens, stop))
+
+    async def chat(
+        self, messages: list[Message], *, tools: list[Message] | None = None, max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Reply:  # fmt: skip
+        """`tools` are JSON schemas, in OpenAI's form."""
+        return await self.answer(messages, tools, self.narrowed(max_new_tokens, stop))
+
+    async def logprobs(self, tokens: str | Sequence[int]) -> list[float]:
+        """Of every token but the first, at the sampling temperature. Nothing is recorded."""
+        temperature = self.model.sampling.temperature
+        return await self._wait(lambda: self.model.service.logprobs(self._encode(tokens), temperature))
+
+    def experiences(self, reward: float | Sequence[float] | None = None, **metrics: float) -> list[Experience]:
+        """The episode so far. `reward` is its own, one for each turn, or None to leave it to the task's reward."""
+        with self._lock:
+            episode = self._transcript.experiences(reward, self.outgrew_context)
+        for experience in episode[-1:]:
+            experience.metrics = {"turns": self._transcript.turns, "truncated": self.outgrew_context} | metrics
+        return episode
+
+    @property
+    def base_url(self) -> str:
+        return self._clients.endpoint.url
+
+    @property
+    def api_key(self) -> str:
+        """Calls that carry it are recorded in this episode."""
+        return self._clients.endpoint.key_of(self)
+
+    def openai_client(self) -> Any:
+        return self._clients.policy(self, is_async=True)
+
+    def auxiliary(self, name: str) -> Any:
+        """An OpenAI client, whose `model_name` says what to ask it for."""
+        return self._clients.auxiliary(name, self, is_async=True)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._clients.forget(self)
+        for future in list(self._in_flight):
+            future.cancel()
+
+    def narrowed(self, max_new_tokens: int | None, stop: Sequence[str]) -> SamplingConfig:
+        """A call may end a reply earlier than the config does, but not change how tokens are drawn."""
+        sampling = self.model.sampling
+        limit = sampling.max_new_tokens if max_new_tokens is None else min(sampling.max_new_tokens, max_new_tokens)
+        return replace(
+            sampling, max_new_tokens=limit, stop=[*sampling.stop, *([stop] if isinstance(stop, str) else stop)]
+        )
+
+    async def answer(
+        self, messages: list[Message], tools: list[Message] | None, sampling: SamplingConfig,
+        watcher: Watcher | None = None,
+    ) -> Reply:  # fmt: skip
+        reply = await self.complete(self._render(messages, tools), sampling, watcher)
+        if tools:
+            ids = reply.completion.generated_ids[: -1 if reply.completion.finish_reason == "eos" else None]
+            content, reply.tool_calls = read_tool_calls(reply.text, self.model.vocabulary.text(ids, True), tools)
+            if reply.tool_calls and not any(call.error for call in reply.tool_calls):
+                reply.message |= {"content": content.rstrip(), "tool_calls": []}
+                for i, (name, arguments, _) in enumerate(reply.tool_calls):
+                    call_id = f"{derive_seed(reply.completion.sampling.seed or 0, i):016x}"[-9:]  # Mistral's length
+                    self._written[call_id] = reply.text
+                    function = {"name": name, "arguments": arguments}
+                    reply.message["tool_calls"].append({"id": call_id, "type": "function", "function": function})
+        return reply
+
+    async def complete(
+        self, prompt: str | Sequence[int], sampling: SamplingConfig, watcher: Watcher | None = None
+    ) -> Reply:
+        service, vocabulary, ids = self.model.service, self.model.vocabulary, self._encode(prompt)
+        if len(ids) >= service.max_tokens:
+            self.outgrew_context = self.was_refused = True
+            raise ContextFull(f"The prompt has {len(ids)} tokens, and the context holds {service.max_tokens}.")
+        limit = min(sampling.max_new_tokens, service.max_tokens - len(ids))
+        turn = replace(
+            sampling, max_new_tokens=limit, min_new_tokens=min(sampling.min_new_tokens, limit), n_samples_per_prompt=1,
+            seed=derive_seed(self.seed, next(self._calls)),
+        )  # fmt: skip
+        completion: Completion = await self._wait(lambda: service.generate(ids, turn, watcher))
+        self.outgrew_context = completion.finish_reason == "length" and limit < sampling.max_new_tokens
+        self.was_refused = False
+        with self._lock:
+            sequence = self._transcript.record(completion)
+        body = len(completion.generated_ids) - (completion.finish_reason == "eos")
+        text = vocabulary.text(completion.generated_ids[:body])
+        if isinstance(prompt, str):
+            eos = vocabulary.text(completion.generated_ids[body:], special_tokens=True)
+            self._transcript.remember(completion, sequence.tokens, prompt, text, eos)
+        return Reply(text, completion, {"role": "assistant", "content": text})
+
+    def _encode(self, prompt: str | Sequence[int]) -> list[int]:
+        if isinstance(prompt, str):
+            return self._transcript.encode(render(prompt, self.tokenizer, "The call"))
+        return list(map(operator.index, prompt))
+
+    def _render(self, messages: list[Message], tools: list[Message] | None) -> str:
+        """A template writes tool calls in its own way. Where the model wrote them otherwise, its way is kept."""
+
+        def as_written(message: Message) -> Message:
+            text = self._written.get((message.get("tool_calls") or [{}])[0].get("id"))
+            return message if text is None else {"role": "assistant", "content": text}
+
+        versions = [messages, list(map(as_written, messages))] if self._written else [messages]
+        texts = [render_chat(version, tools, self.tokenizer, self.model.template_options) for version in versions]
+        return max(texts, key=lambda text: self._transcript.known_prefix(text)[0])
+
+    async def _wait(self, start: Callable[[], Any]) -> Any:
+        if self.is_closed:
+            raise RuntimeError("This episode has ended, so its model takes no more calls.")
+        future = start()
+        self._in_flight.add(future)
+        try:
+            with self.clock.stopped():
+                return await asyncio.wrap_future(future)
+        finally:
+            self._in_flight.discard(future)
+
+
+class SyncModelHandle:
+    """The same calls, blocking, for a workflow that runs in a thread."""
+
+    def __init__(self, handle: ModelHandle, loop: asyncio.AbstractEventLoop) -> None:
+        self._handle, self._loop = handle, loop
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle, name)
+
+    @property
+    def repeats(self) -> list["SyncModelHandle"]:
+        return [SyncModelHandle(handle, self._loop) for handle in self._handle.repeats]
+
+    def generate(self, prompt: str | Sequence[int], **options: Any) -> Reply:
+        return self._run(self._handle.generate(prompt, **options))
+
+    def chat(self, messages: list[Message], **options: Any) -> Reply:
+        return self._run(self._handle.chat(messages, **options))
+
+    def logprobs(self, tokens: str | Sequence[int]) -> list[float]:
+        return self._run(self._handle.logprobs(tokens))
+
+    def openai_client(self) -> Any:
+        return self._handle._clients.policy(self._handle, is_async=False)
+
+    def auxiliary(self, name: str) -> Any:
+        return self._handle._clients.auxiliary(name, self._handle, is_async=False)
+
+    def _run(self, call: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(call, self._loop).result()

@@ -1,0 +1,93 @@
+"""A workflow runner in another process. It holds no weights: a trainer's rank fetches its calls and answers them."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..experience import Task
+from ..rollout.base import Completion, SamplingConfig
+from ..rollout.server import Watcher
+from ..threads import settle
+from .runner import Result, WorkflowRunner
+
+POLL_SECONDS = 0.25  # how old the runner's idea of the policy version may be
+
+
+class Call(NamedTuple):
+    id: int
+    model: str | None  # an auxiliary model's name, or None for the policy
+    method: str  # "generate", "logprobs" or "cancel"
+    arguments: tuple[Any, ...]
+
+
+class _RelayedModel:
+    def __init__(self, relay: "Relay", name: str | None, tokenizer: Any, max_tokens: int) -> None:
+        self._relay, self._name, self.tokenizer, self.max_tokens = relay, name, tokenizer, max_tokens
+        self.version, self.is_serving = 0, False
+
+    def generate(
+        self, prompt_ids: Sequence[int], sampling: SamplingConfig, watcher: Watcher | None = None
+    ) -> "Future[Completion]":
+        return self._relay._ask(self._name, "generate", prompt_ids, sampling)
+
+    def logprobs(self, tokens: Sequence[int], temperature: float) -> "Future[list[float]]":
+        return self._relay._ask(self._name, "logprobs", tokens, temperature)
+
+    def notify(self, *_: Any) -> None:
+        pass
+
+
+class Relay:
+    """`models` has each one's tokenizer and length limit. Tasks name a workflow and a reward by place in `shared`."""
+
+    def __init__(self, models: dict[str | None, tuple[Any, int]], shared: list[Any], options: dict[str, Any]) -> None:
+        relayed = {name: _RelayedModel(self, name, *model) for name, model in models.items()}
+        self._policy, self._shared = relayed.pop(None), shared
+        self._runner = WorkflowRunner(
+            self._policy, **options | {"auxiliary_models": options["auxiliary_models"] | relayed}
+        )
+        self._ids, self._waiting = itertools.count(), dict[int, Future[Any]]()
+        self._calls: asyncio.Queue[Call] = asyncio.Queue()
+
+    async def is_alive(self) -> bool:
+        return self._runner.is_alive()
+
+    async def play(self, task: Task, workflow: int, reward: int, repeat_times: int, version: int) -> Result:
+        self._loop = asyncio.get_running_loop()
+        self._policy.version = max(self._policy.version, version)
+        task = replace(task, workflow=self._shared[workflow], reward=self._shared[reward])
+        return await asyncio.wrap_future(self._runner.submit(task, repeat_times))
+
+    async def next_calls(self, version: int, is_serving: bool) -> list[Call]:
+        self._policy.version, self._policy.is_serving = max(self._policy.version, version), is_serving
+        with contextlib.suppress(asyncio.TimeoutError):
+            first = await asyncio.wait_for(self._calls.get(), POLL_SECONDS)
+            return [first, *(self._calls.get_nowait() for _ in range(self._calls.qsize()))]
+        return []
+
+    async def answer(self, call_id: int, outcome: Any, version: int) -> None:
+        self._policy.version = max(self._policy.version, version)
+        if future := self._waiting.pop(call_id, None):
+            settle(future, outcome)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._runner.close)
+
+    def _ask(self, model: str | None, method: str, *arguments: Any) -> "Future[Any]":
+        call = Call(next(self._ids), model, method, arguments)
+        future = self._waiting[call.id] = Future()
+
+        def send(call: Call) -> None:
+            self._loop.call_soon_threadsafe(self._calls.put_nowait, call)
+
+        def pass_on_cancel(_: Any) -> None:
+            if future.cancelled() and self._waiting.pop(call.id, None):
+                send(Call(call.id, model, "cancel", ()))
+
+        send(call)
+        future.add_done_callback(pass_on_cancel)
+        return future

@@ -1,0 +1,201 @@
+"""Runs workflows, hundreds at once, in a background thread. The engine stays with the thread that waits for them."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from typing import Any
+
+from ..errors import InputError
+from ..experience import Experience, ExperienceId, Task, episode_reward
+from ..rewards.scorers import FunctionScorer, score_episodes
+from ..rollout.base import SamplingConfig
+from ..rollout.server import EngineServer
+from ..rollout.streaming import StreamingEngine
+from ..seeds import derive_seed
+from ..threads import CLOSING_SECONDS, LoopThread, Strand, is_async
+from .clients import AuxiliarySettings, Clients
+from .environment import EnvWorkflow
+from .handle import Clock, Model, ModelHandle, SyncModelHandle
+from .results import Status, as_episode, mean_metrics
+from .workflow import SingleTurn, Workflow
+
+logger = logging.getLogger(__name__)
+
+Result = tuple[Status, list[Experience]]
+
+TIMEOUT_SECONDS = 600.0
+AUXILIARY_NEW_TOKENS = 1024  # unless a call asks for fewer
+
+
+def check_workflow(workflow: Any) -> None:
+    if not callable(getattr(workflow, "run", workflow)) or getattr(workflow, "__abstractmethods__", None):
+        raise InputError(f"The workflow {workflow!r} must be a class with run(task, model), or such a function.")
+
+
+class WorkflowRunner:
+    """`engine` comes from `build_rollout`. An auxiliary model is another engine, or {"base_url": ..., "model": ...}.
+
+    `timeout` bounds a run's own seconds: waiting for the model does not count.
+    """
+
+    def __init__(
+        self, engine: Any, sampling: SamplingConfig | None = None, *, timeout: float | None = TIMEOUT_SECONDS,
+        auxiliary_models: Mapping[str, Any] | None = None, chat_template_args: Mapping[str, Any] | None = None,
+    ) -> None:  # fmt: skip
+        self.server = EngineServer(engine) if isinstance(engine, StreamingEngine) else engine
+        self.timeout = timeout
+        self.counts: Counter[str] = Counter()  # of tasks: "ok" and "failed"
+        self._model = Model(self.server, sampling or SamplingConfig(256), dict(chat_template_args or {}))
+        self._model.sampling.check()
+        self._clients = Clients({name: self._auxiliary(each) for name, each in (auxiliary_models or {}).items()})
+        self._spare: dict[type, list[tuple[dict[str, Any], Workflow, Strand]]] = {}
+        self._environments: set[EnvWorkflow] = set()
+        self._logged: set[str] = set()
+        self._thread = LoopThread("workflows")
+
+    def run_task(self, task: Task, repeat_times: int = 1, run_id_base: int = 0) -> Result:
+        """Decodes in the calling thread until the task ends. Several threads may call this, and share batches."""
+        return self.run_tasks([task], repeat_times, run_id_base)[0]
+
+    def run_tasks(self, tasks: Iterable[Task], repeat_times: int = 1, run_id_base: int = 0) -> list[Result]:
+        """All at once."""
+        started = [(task, self.submit(task, repeat_times, run_id_base)) for task in tasks]
+        try:
+            self.catch_up()
+            self.server.serve(lambda: all(future.done() for _, future in reversed(started)))
+        finally:
+            for _, future in started:
+                future.cancel()
+        return [(future.result()[0], [] if task.is_eval else future.result()[1]) for task, future in started]
+
+    def submit(self, task: Task, repeat_times: int = 1, run_id_base: int = 0) -> "Future[Result]":
+        """For the trainer, which serves the engine itself, and scores an evaluation's experiences too."""
+        if repeat_times < 1:
+            raise ValueError(f"repeat_times must be at least 1; got {repeat_times}")
+        if not self.is_alive():
+            raise RuntimeError("This runner has been closed.")
+        future = self._thread.submit(self._play(task, range(run_id_base, run_id_base + repeat_times)))
+        future.add_done_callback(self.server.notify)
+        return future
+
+    def catch_up(self) -> None:
+        """Lets submitted tasks reach their first call, so that they start in one batch, the same in every run."""
+
+        async def take_turns() -> None:
+            for _ in range(10):
+                await asyncio.sleep(0)
+
+        wait([self._thread.submit(take_turns())], timeout=1)  # a workflow may be blocking the loop
+
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def close(self) -> None:
+        """Cancels running tasks, and closes the environments and the endpoint."""
+        if self.is_alive():
+            wait([self._thread.submit(self._close())], timeout=3 * CLOSING_SECONDS)
+            self._thread.close()
+            self._clients.close()
+
+    def __enter__(self) -> "WorkflowRunner":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    async def _close(self) -> None:
+        if running := asyncio.all_tasks() - {asyncio.current_task(), self._thread.main}:
+            for task in running:
+                task.cancel()
+            await asyncio.wait(running, timeout=CLOSING_SECONDS)
+        await asyncio.gather(self._clients.close_async_clients(), *(env.close() for env in self._environments))
+
+    def _auxiliary(self, model: Any) -> Model | AuxiliarySettings:
+        if isinstance(model, Mapping | AuxiliarySettings):
+            return AuxiliarySettings(**model) if isinstance(model, Mapping) else model
+        service = EngineServer(model, self.server) if isinstance(model, StreamingEngine) else model
+        return Model(service, SamplingConfig(AUXILIARY_NEW_TOKENS))
+
+    async def _play(self, task: Task, runs: range) -> Result:
+        start = time.perf_counter()
+        task = replace(task, seed=derive_seed(task.batch_id, task.task_id) if task.seed is None else task.seed)
+        shares = [runs] if getattr(task.workflow, "repeatable", False) else [range(run, run + 1) for run in runs]
+        players = [asyncio.ensure_future(self._run(task, share)) for share in shares]
+        try:
+            episodes = [episode for share in await asyncio.gather(*players) for episode in share]
+            if task.reward:
+                scorer = FunctionScorer.for_task(task, self._model.vocabulary)
+                await Strand().call(score_episodes, scorer, [task] * len(episodes), episodes, self.server.version)
+        except Exception as error:
+            return self._failure(task, error, time.perf_counter() - start), []
+        finally:
+            for player in players:
+                player.cancel()
+        self.counts["ok"] += 1
+        experiences = [experience for episode in episodes for experience in episode]
+        rewards = ({"reward": r} for r in map(episode_reward, episodes) if r is not None)
+        metric = mean_metrics(rewards) | mean_metrics(experience.metrics for experience in experiences)
+        return Status(True, metric | {"time_per_task": time.perf_counter() - start}), experiences
+
+    def _failure(self, task: Task, error: Exception, seconds: float) -> Status:
+        self.counts["failed"] += 1
+        message = f"{type(error).__name__}: {error}"
+        name = task.source or f"Task {task.task_id} of batch {task.batch_id}"
+        logger.error("%s failed: %r", name, message, exc_info=None if message in self._logged else error)
+        self._logged.add(message)  # the same traceback once is enough
+        return Status(False, {"time_per_task": seconds}, message)
+
+    async def _run(self, task: Task, runs: range) -> list[list[Experience]]:
+        """One call of the workflow, and an episode for each of `runs`."""
+        clock, version = Clock(), self.server.version
+        handles = [ModelHandle(self._model, derive_seed(task.seed or 0, run), clock, self._clients) for run in runs]
+        handles[0].repeats = handles
+        work = asyncio.ensure_future(self._call_workflow(task.own_copy(), handles[0]))
+        try:
+            while not work.done():
+                if self.timeout is not None and clock.seconds >= self.timeout:
+                    raise TimeoutError(f"The workflow took more than {self.timeout:g} s of its own.")
+                await asyncio.wait([work], timeout=self.timeout and max(0.01, self.timeout - clock.seconds))
+            if work.cancelled():
+                raise RuntimeError("The workflow cancelled itself.")
+            if work.exception() and len(handles) == 1 and handles[0].was_refused and handles[0].experiences():
+                results = [handles[0].experiences()]  # it gave up on a full context: truncated, not failed
+            else:
+                results = work.result() if getattr(task.workflow, "repeatable", False) else [work.result()]
+        finally:
+            work.cancel()
+            for handle in handles:
+                handle.close()
+        if not isinstance(results, list | tuple) or len(results) != len(runs):
+            raise ValueError(
+                f"A repeatable workflow returns one episode a repeat, here {len(runs)}; got {results!r:.80}"
+            )
+        ids = (ExperienceId(task.batch_id, task.task_id, run) for run in runs)
+        return [as_episode(result, run_id, version) for result, run_id in zip(results, ids, strict=True)]
+
+    async def _call_workflow(self, task: Task, handle: ModelHandle) -> Any:
+        kind = SingleTurn() if task.workflow is None else task.workflow
+        check_workflow(kind)
+        workflow, strand, spare = kind, Strand(), []
+        if isinstance(kind, EnvWorkflow):
+            self._environments.add(kind)
+        try:
+            if isinstance(kind, type):
+                spare = self._spare.setdefault(kind, []) if getattr(kind, "resettable", False) else []
+                if used := next((entry for entry in spare if entry[0] == task.workflow_args), None):
+                    spare.remove(used)
+                    _, workflow, strand = used
+                    await strand.call(workflow.reset, task)
+                else:
+                    workflow = await strand.call(kind, **task.workflow_args)
+            run = getattr(workflow, "run", workflow)
+            model = handle if is_async(run) else SyncModelHandle(handle, self._thread.loop)
+            result = await strand.call(run, task, model, **(task.workflow_args if run is kind else {}))
+        except SystemExit as error:  # it would end the loop, and every other task with it
+            raise RuntimeError(f"{error!r} was raised") from error
+        spare.append((task.workflow_args, workflow, strand))  # only after a run that went well
+        return result

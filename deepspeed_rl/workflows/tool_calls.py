@@ -1,0 +1,88 @@
+"""Offers tools in a chat, and reads the calls out of a reply."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from ..data.prompts import render
+from ..errors import warn_once
+
+Message = dict[str, Any]
+
+# For a template that knows no tools. The tags are those of Hermes and Qwen, which most models have seen.
+INSTRUCTIONS = (
+    "You can call these tools:\n{tools}\n"
+    'To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
+)
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    error: str | None = None  # why the call could not be read
+
+
+def render_chat(messages: list[Message], tools: list[Message] | None, tokenizer: Any, options: dict[str, Any]) -> str:
+    if tools and "tools" not in str(tokenizer.chat_template):
+        messages, tools = _as_plain_messages(messages, tools), None
+        warn_once("The chat template knows no tools, so as a fallback they are described in the system message.")
+    return render(messages, tokenizer, "The conversation", **options, **({"tools": tools} if tools else {}))
+
+
+def _as_plain_messages(messages: list[Message], tools: list[Message]) -> list[Message]:
+    system = INSTRUCTIONS.format(tools="\n".join(json.dumps(tool.get("function", tool)) for tool in tools))
+    if messages[0]["role"] == "system":
+        system, messages = f"{messages[0]['content']}\n\n{system}", messages[1:]
+    plain = [{"role": "system", "content": system}]
+    for message in messages:
+        role, content = message["role"], message.get("content") or ""
+        for call in message.get("tool_calls") or ():
+            content += f"<tool_call>{json.dumps(call['function'])}</tool_call>"
+        if role == "tool":
+            role, content = "user", f"<tool_response>{content}</tool_response>"
+        plain.append({"role": role, "content": content})
+    return plain
+
+
+def read_tool_calls(text: str, raw_text: str, tools: list[Message]) -> tuple[str, list[ToolCall]]:
+    """What the reply says before its calls, and the calls. `raw_text` has the special tokens too."""
+    if "[TOOL_CALLS]" in raw_text:  # Mistral
+        return raw_text.partition("[TOOL_CALLS]")[0], _from_json(raw_text.partition("[TOOL_CALLS]")[2])
+    if "<tool_call>" in raw_text:  # Hermes, Qwen, SmolLM3
+        content, *blocks = (text if "<tool_call>" in text else raw_text).split("<tool_call>")
+        calls = []
+        for block in (block.partition("</tool_call>")[0].strip() for block in blocks):
+            calls += [_from_xml(block, tools)] if block.startswith("<function=") else _from_json(block)
+        return content, calls
+    if re.match(r'\s*\{\s*("type":\s*"function",\s*)?"name"\s*:', text) and re.search('"(parameters|arguments)"', text):
+        return "", _from_json(text)  # Llama 3
+    return text, []
+
+
+def _from_json(text: str) -> list[ToolCall]:
+    try:
+        value, _ = json.JSONDecoder().raw_decode(text.strip())
+        calls = []
+        for call in value if isinstance(value, list) and value else [value]:
+            arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
+                return [ToolCall("", {}, 'a call is one JSON object with a "name" and an object of "arguments"')]
+            calls.append(ToolCall(call["name"], arguments))
+        return calls
+    except (ValueError, RecursionError) as error:
+        return [ToolCall("", {}, f"the call is not valid JSON: {error}")]
+
+
+def _from_xml(text: str, tools: list[Message]) -> ToolCall:
+    """Qwen3-Coder's and Qwen3.5's form. Values are bare, so the schema says which are strings."""
+    name = text.removeprefix("<function=").partition(">")[0]
+    functions = (tool.get("function", tool) for tool in tools)
+    schema = next((f.get("parameters") or {} for f in functions if f.get("name") == name), {}).get("properties", {})
+    arguments = {}
+    for key, value in re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", text, re.DOTALL):
+        try:
+            arguments[key] = value if schema.get(key, {}).get("type") == "string" else json.loads(value)
+        except (ValueError, RecursionError):
+            arguments[key] = value
+    return ToolCall(name, arguments)

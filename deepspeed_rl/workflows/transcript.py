@@ -1,0 +1,75 @@
+"""An episode's calls, as token sequences. What was sampled is never tokenized again."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from ..data.prompts import encode
+from ..experience import Experience
+from ..rollout.base import Completion
+
+
+class Transcript:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._sequences: list[Experience] = []
+        self._turns: list[int] = []  # the sequence of each turn
+        self._known: list[tuple[str, list[int], int]] = []  # a text, and the start of a list that holds its tokens
+
+    @property
+    def turns(self) -> int:
+        return len(self._turns)
+
+    def known_prefix(self, text: str) -> tuple[int, list[int]]:
+        """The length and the tokens of the longest earlier prompt, with or without its reply, that begins `text`."""
+        matches = [entry for entry in reversed(self._known) if text.startswith(entry[0])]
+        prefix, tokens, count = max(matches, key=lambda entry: len(entry[0]), default=("", [], 0))
+        return len(prefix), tokens[:count]
+
+    def encode(self, text: str) -> list[int]:
+        length, tokens = self.known_prefix(text)
+        if not length:
+            return encode([text], self._tokenizer)[0]
+        # SentencePiece puts a space before the start of a text, which this is not.
+        anchor = self._tokenizer.eos_token or ""
+        before, rest = self._tokenizer([anchor, anchor + text[length:]], add_special_tokens=False)["input_ids"]
+        return tokens + rest[len(before) :]
+
+    def record(self, completion: Completion) -> Experience:
+        """Extends the sequence that the prompt extends, or starts a new one."""
+        prompt, reply = completion.prompt_ids, completion.generated_ids
+        extended = (i for i, s in enumerate(self._sequences) if prompt[: len(s.tokens)] == s.tokens)
+        self._turns.append(next(extended, len(self._sequences)))
+        if self._turns[-1] == len(self._sequences):
+            self._sequences.append(Experience([]))
+        sequence = self._sequences[self._turns[-1]]
+        sequence.action_mask += [False] * (len(prompt) - len(sequence.tokens)) + [True] * len(reply)
+        sequence.tokens += prompt[len(sequence.tokens) :] + reply
+        sequence.logprobs += completion.logprobs
+        sequence.versions += completion.versions
+        sequence.turn_lengths.append(len(reply))
+        sequence.finish_reason = completion.finish_reason or "interrupted"
+        return sequence
+
+    def remember(self, completion: Completion, tokens: list[int], prompt: str, reply: str, eos: str) -> None:
+        """Says which texts stand for the start of `tokens`, which hold the completion's prompt and reply."""
+        start = len(completion.prompt_ids)
+        end = start + len(completion.generated_ids)
+        self._known += [(prompt, tokens, start), (prompt + reply, tokens, end - (completion.finish_reason == "eos"))]
+        if eos:
+            self._known.append((prompt + reply + eos, tokens, end))
+
+    def experiences(self, reward: float | Sequence[float] | None, is_truncated: bool) -> list[Experience]:
+        """`reward` is the episode's, or one for each turn."""
+        episode = [Experience(**{k: copy.copy(v) for k, v in vars(s).items()}) for s in self._sequences]
+        if isinstance(reward, Sequence):
+            if len(reward) != self.turns:
+                raise ValueError(f"Got {len(reward)} rewards for {self.turns} turns. Give one a turn, or one number.")
+            for index, value in zip(self._turns, reward, strict=True):
+                episode[index].turn_rewards.append(value)
+                episode[index].reward = sum(episode[index].turn_rewards)
+        elif episode:
+            episode[self._turns[-1]].reward = reward
+        if episode and is_truncated:
+            episode[self._turns[-1]].finish_reason = "length"
+        return episode

@@ -1,0 +1,51 @@
+"""What a user would write: environments and workflows that configs name."""
+
+import asyncio
+import os
+import random
+from pathlib import Path
+
+
+class Recall:
+    """Three turns. Only the last is rewarded, for repeating the first observation."""
+
+    def reset(self, seed=None):
+        self.secret, self.turn = random.Random(seed).choice("12"), 0
+        return self.secret, {}
+
+    def step(self, text):
+        self.turn += 1
+        return ":?"[self.turn - 1 :][:1], float(self.turn == 3 and text == self.secret), self.turn == 3, False, {}
+
+
+class Digits:
+    """Any number of turns, each rewarded."""
+
+    def reset(self, seed=None):
+        return str(seed % 1000), {}
+
+    def step(self, text):
+        return f"={len(text)}", sum(map(str.isdigit, text)) / 4, "a" in text, False, {}
+
+
+async def unruly(task, model, log, failures=0.0, longest=0.0, fatal=None):
+    """Takes its time, fails for some tasks, and notes each run. The `fatal` task kills its process the first time."""
+    luck, index = random.Random(task.seed), f"{task.batch_id}.{task.task_id}"
+    fails = luck.random() < failures
+
+    def note(event):
+        with open(log, "a") as file:
+            file.write(f"{event} {index} {model.model_version} {os.getpid()}\n")
+
+    note("start")
+    if index == fatal and not Path(f"{log}.died").exists():
+        Path(f"{log}.died").touch()
+        os._exit(1)
+    try:
+        await asyncio.sleep(luck.random() * longest)
+        await model.generate([3], max_new_tokens=luck.choice([1, 3, 40]))
+        if fails:
+            raise RuntimeError("bad luck")
+    finally:
+        note("fail" if fails else "end")
+    return model.experiences(task.batch_id * 100 + task.task_id + random.random() / 2)  # the reward names the task
