@@ -19,7 +19,7 @@ setup(
         "agents": ["aiohttp>=3.9", "openai>=1.40"],
         "gem": ["gem-llm>=0.1"],
         "ray": ["ray>=2.40"],
-        "bench": ["datasets", "trl"],
+        "bench": ["datasets", "matplotlib", "trl"],
         "test": [
             "aiohttp",
             "gem-llm; python_version < '3.12'",

@@ -1,22 +1,32 @@
-"""Runs the quick start with several seeds, and scores each final/ again with plain transformers.
+"""Trains variants of the quick start with the real command, and prints a table. Finished runs are not repeated.
 
-python benchmarks/learning.py [--seeds 0 1 2]
+python benchmarks/learning.py [--runs grpo stale] [--seeds 0 1 2] [--plot curves.png]
 """
 
 import argparse
 import json
 import re
+import shutil
+import socket
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from workloads import print_table
 
 ROOT = Path(__file__).parent.parent
+RUNS = {
+    "grpo": [],
+    "stale": ["rl.max_staleness=2"],
+    "recall": [
+        "rl.data={}", "rl.reward=null", "rl.steps=20", "rl.prompts_per_step=4", "rl.sampling.max_new_tokens=6",
+        'rl.env={"id": "benchmarks/recall.py:Recall", "eval_episodes": 128, "pool_size": 128}',
+    ],
+}  # fmt: skip
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -37,26 +47,63 @@ def plain_accuracy(folder: Path) -> float:
     return statistics.fmean(re.findall(r"\d+", t)[-1:] == [row["answer"]] for t, row in zip(texts, rows, strict=True))
 
 
-def run(seed: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [str(Path(sys.executable).with_name("deepspeed")), "--num_gpus=1", "train.py", "--config", "ds.json"]
-        overrides = [f"rl.seed={seed}", f"rl.output_dir={folder}", "rl.eval.every=30"]
-        subprocess.run([*command, "--set", *overrides], cwd=ROOT, stdout=sys.stderr, check=True)
-        before, *steps = read_lines(Path(folder, "metrics.jsonl"))
-        return {
-            "before": before["eval/reward"],
-            "after": steps[-1]["eval/reward"],
-            "plain_transformers": plain_accuracy(Path(folder, "final")),
-            "seconds_a_step": statistics.fmean(step["time/step"] for step in steps),
-            "largest_logprob_gap": max(step["logprob_gap"] for step in steps),
-        }
+def train(name: str, seed: int, folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [str(Path(sys.executable).with_name("deepspeed")), "--num_gpus=1", f"--master_port={port}"]
+    overrides = [*RUNS[name], f"rl.seed={seed}", f"rl.output_dir={folder}", "rl.eval.every=1000"]
+    command = [*launcher, "train.py", "--config", "ds.json", "--set", *overrides]
+    subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
+    scores = {} if name == "recall" else {"in plain transformers": plain_accuracy(folder / "final")}
+    (folder / "scores.json").write_text(json.dumps(scores))
+
+
+def summary(folder: Path) -> dict[str, float]:
+    first, *steps = read_lines(folder / "metrics.jsonl")
+    scores = {"before": first["eval/reward"], "after": steps[-1]["eval/reward"]}
+    gap = max(step["logprob_gap"] or 0 for step in steps)
+    return scores | json.loads((folder / "scores.json").read_text()) | {"largest logprob_gap": gap}
+
+
+def plot(folders: dict[str, list[Path]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for name, runs in folders.items():
+        rewards = [[step["reward/mean"] for step in read_lines(run / "metrics.jsonl")[1:]] for run in runs]
+        means = torch.tensor(rewards).mean(0)
+        axes.plot(range(1, len(means) + 1), means, label=name)
+    axes.set(xlabel="step", ylabel="mean training reward", ylim=(0, 1.02))
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=["grpo"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--folder", type=Path, default=ROOT / "runs/learning")
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    folders = {name: [args.folder.absolute() / f"{name}-{seed}" for seed in args.seeds] for name in args.runs}
+    rows = {}
+    for name, runs in folders.items():
+        for seed, folder in zip(args.seeds, runs, strict=True):
+            if not (folder / "scores.json").exists():
+                train(name, seed, folder)
+            rows[f"{name}, seed {seed}"] = summary(folder)
+        if len(runs) > 1:
+            rows[f"{name}, mean"] = {
+                key: statistics.fmean(summary(run)[key] for run in runs) for key in summary(runs[0])
+            }
+    print_table(rows)
+    if args.plot:
+        plot(folders, args.plot)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    results = []
-    for seed in parser.parse_args().seeds:
-        results.append(run(seed))
-        print(json.dumps({"seed": seed} | results[-1]), flush=True)
-    print(json.dumps({"seed": "mean"} | {key: statistics.fmean(r[key] for r in results) for key in results[0]}))
+    main()
