@@ -22,6 +22,9 @@ ROOT = Path(__file__).parent.parent
 RUNS = {
     "grpo": [],
     "stale": ["rl.max_staleness=2"],
+    "dapo": ["rl.algorithm.name=dapo"],
+    "ppo": ["rl.algorithm.name=ppo"],
+    "lora": ['rl.lora={"r": 16}', "optimizer.params.lr=2e-4"],
     "recall": [
         "rl.data={}", "rl.reward=null", "rl.steps=20", "rl.prompts_per_step=4", "rl.sampling.max_new_tokens=6",
         'rl.env={"id": "benchmarks/recall.py:Recall", "eval_episodes": 128, "pool_size": 128}',

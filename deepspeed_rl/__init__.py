@@ -16,6 +16,7 @@ from .rollout import (
     SamplingConfig,
     build_rollout,
 )
+from .training.callbacks import Callback
 from .workflows.results import Status
 from .workflows.runner import WorkflowRunner
 from .workflows.workflow import Workflow
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncEngine",
     "BoundedReplayBuffer",
+    "Callback",
     "Completion",
     "Experience",
     "HybridEngineRollout",

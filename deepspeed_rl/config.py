@@ -11,6 +11,7 @@ from typing import Any
 
 import pydantic
 
+from .algorithms.settings import PRESETS
 from .errors import InputError, suggest
 from .settings import Settings
 
@@ -41,6 +42,8 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     for name, defaults in SECTION_DEFAULTS.items():
         if isinstance(rl.setdefault(name, {}), dict):
             rl[name] = defaults | rl[name]
+    if isinstance(rl.get("algorithm"), dict):
+        rl["algorithm"] = PRESETS.get(str(rl["algorithm"].get("name")), {}) | rl["algorithm"]
     _check_sections(rl, Settings, "rl")
     try:
         settings = pydantic.TypeAdapter(Settings).validate_json(json.dumps(rl), strict=True)

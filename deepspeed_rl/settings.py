@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .algorithms import AlgorithmSettings
+from .algorithms.settings import AlgorithmSettings
 from .data import DataSettings
 from .errors import InputError
+from .model.lora import LoraSettings
 from .rollout import RolloutConfig, SamplingConfig
 from .workflows.clients import AuxiliarySettings
 from .workflows.environment import EnvSettings
@@ -54,12 +55,18 @@ class Settings(TaskSettings):
     algorithm: AlgorithmSettings = field(default_factory=AlgorithmSettings)
     micro_batch_tokens: int | None = None
     compile: bool | None = None
+    activation_checkpointing: bool | None = None  # None: if DeepSpeed's block of that name is there
+    fp32_head: bool = False
+    lora: LoraSettings | None = None
     logged_groups: int = 2
     eval: EvalSettings = field(default_factory=EvalSettings)
     max_staleness: int = 0
     max_concurrent_rollouts: int | None = None
     ray: RaySettings | None = None
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+
+    def __post_init__(self) -> None:
+        self.fp32_head = self.rollout.fp32_head = self.fp32_head or self.rollout.fp32_head
 
     def check(self) -> None:
         for key, value, least in (
@@ -80,7 +87,8 @@ class Settings(TaskSettings):
             raise InputError(f"rl.sampling.{error}.") from None
         if self.sampling.seed is not None:
             raise InputError("rl.sampling.seed would give every sample the same random numbers. Set rl.seed instead.")
-        self.algorithm.check(self.sampling.n_samples_per_prompt, self.sampling.temperature, self.sampling.top_k)
+        is_greedy = self.sampling.temperature <= 0 or self.sampling.top_k == 1
+        self.algorithm.check(self.sampling.n_samples_per_prompt, is_greedy, self.sampling.max_new_tokens)
         self._check_sources()
 
     def _check_sources(self) -> None:

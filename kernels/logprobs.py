@@ -1,4 +1,4 @@
-"""Log-probabilities of given tokens from hidden states, never holding the logits of more than one chunk."""
+"""Log-probabilities and entropies from hidden states, never holding the logits of more than one chunk."""
 
 from typing import Any, NamedTuple
 
@@ -29,73 +29,100 @@ class LogitTransform(NamedTuple):
 
 @triton.jit
 def _pick(
-    LOGITS: tl.tensor, TARGETS: tl.tensor, LOGPROBS: tl.tensor, LSE: tl.tensor, vocab: tl.tensor,
-    scale: tl.tensor, cool: tl.tensor, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+    LOGITS: tl.tensor, TARGETS: tl.tensor, LOGPROBS: tl.tensor, ENTROPY: tl.tensor, LSE: tl.tensor,
+    vocab: tl.tensor, scale: tl.tensor, cool: tl.tensor, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     logits = LOGITS + row.to(tl.int64) * vocab
     top, total = tl.full([], -1e30, tl.float32), tl.full([], 0.0, tl.float32)
+    moment = tl.full([], 0.0, tl.float32)  # the sum of x · exp(x - top)
     for start in range(0, vocab, BLOCK):
         i = start + tl.arange(0, BLOCK)
         x = cap_tile(tl.load(logits + i, mask=i < vocab, other=0.0).to(tl.float32) * scale, SOFTCAP) * cool
         x = tl.where(i < vocab, x, float("-inf"))
         new_top = tl.maximum(top, tl.max(x, 0))
-        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top), 0)
+        p, decay = tl.exp(x - new_top), tl.exp(top - new_top)
+        total = total * decay + tl.sum(p, 0)
+        moment = moment * decay + tl.sum(p * tl.where(p > 0, x, 0.0), 0)
         top = new_top
     lse = top + tl.log(total)
     target = cap_tile(tl.load(logits + tl.load(TARGETS + row)).to(tl.float32) * scale, SOFTCAP) * cool
     tl.store(LSE + row, lse)
+    tl.store(ENTROPY + row, lse - moment / total)
     tl.store(LOGPROBS + row, target - lse)
 
 
 @triton.jit
 def _pick_backward(
-    LOGITS: tl.tensor, TARGETS: tl.tensor, LSE: tl.tensor, GRAD: tl.tensor, vocab: tl.tensor,
-    scale: tl.tensor, cool: tl.tensor, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+    LOGITS: tl.tensor, TARGETS: tl.tensor, ENTROPY: tl.tensor, LSE: tl.tensor, GRAD: tl.tensor, D_ENTROPY: tl.tensor,
+    vocab: tl.tensor, scale: tl.tensor, cool: tl.tensor, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Overwrites the logits with their gradient."""
     row, i = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = LOGITS + row.to(tl.int64) * vocab + i
     capped = cap_tile(tl.load(at, mask=i < vocab, other=0.0).to(tl.float32) * scale, SOFTCAP)
     hit = tl.where(i == tl.load(TARGETS + row).to(tl.int32), 1.0, 0.0)
-    grad = (hit - tl.exp(capped * cool - tl.load(LSE + row))) * (tl.load(GRAD + row) * scale * cool)
+    logp = tl.maximum(capped * cool - tl.load(LSE + row), -1e4)
+    p, above_mean = tl.exp(logp), logp + tl.load(ENTROPY + row)
+    grad = ((hit - p) * tl.load(GRAD + row) - p * above_mean * tl.load(D_ENTROPY + row)) * (scale * cool)
     if SOFTCAP > 0:
         grad *= 1 - capped * capped / (SOFTCAP * SOFTCAP)
     tl.store(at, grad, mask=i < vocab)
 
 
-def pick_triton(logits: Tensor, targets: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
+def pick_triton(logits: Tensor, targets: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
+    """Log-probabilities, entropies, and the logarithm of each softmax's denominator."""
     (rows, vocab), (scale, softcap, temperature) = logits.shape, transform
-    logprobs, lse = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
-    _pick[(rows,)](logits, targets, logprobs, lse, vocab, scale, 1 / temperature, softcap, BLOCK_SIZE)
-    return logprobs, lse
+    logprobs, entropy, lse = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))
+    _pick[(rows,)](logits, targets, logprobs, entropy, lse, vocab, scale, 1 / temperature, softcap, BLOCK_SIZE)
+    return logprobs, entropy, lse
 
 
 def pick_backward_triton(
-    logits: Tensor, targets: Tensor, lse: Tensor, grad: Tensor, transform: LogitTransform
-) -> Tensor:
+    logits: Tensor, targets: Tensor, entropy: Tensor, lse: Tensor, grad: Tensor, d_entropy: Tensor,
+    transform: LogitTransform,
+) -> Tensor:  # fmt: skip
     (rows, vocab), (scale, softcap, temperature) = logits.shape, transform
-    grid = rows, triton.cdiv(vocab, BLOCK_SIZE)
-    _pick_backward[grid](logits, targets, lse, grad.contiguous(), vocab, scale, 1 / temperature, softcap, BLOCK_SIZE)
+    grid, grads = (rows, triton.cdiv(vocab, BLOCK_SIZE)), (grad.contiguous(), d_entropy.contiguous())
+    _pick_backward[grid](logits, targets, entropy, lse, *grads, vocab, scale, 1 / temperature, softcap, BLOCK_SIZE)
     return logits
 
 
-def pick_torch(logits: Tensor, targets: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
+def entropy_of(logprobs: Tensor) -> Tensor:
+    return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(1)
+
+
+def pick_torch(logits: Tensor, targets: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
     x = transform.apply(logits).float()
-    lse = x.logsumexp(1)
-    return x.gather(1, targets[:, None])[:, 0] - lse, lse
+    every = x.log_softmax(1).clamp_(min=-1e30)
+    logprobs = every.gather(1, targets[:, None])[:, 0]
+    return logprobs, -every.exp().mul_(every).sum(1), x.gather(1, targets[:, None])[:, 0] - logprobs
 
 
 def pick_backward_torch(
-    logits: Tensor, targets: Tensor, lse: Tensor, grad: Tensor, transform: LogitTransform
-) -> Tensor:
+    logits: Tensor, targets: Tensor, entropy: Tensor, lse: Tensor, grad: Tensor, d_entropy: Tensor,
+    transform: LogitTransform,
+) -> Tensor:  # fmt: skip
     scale, softcap, temperature = transform
     x = transform.apply(logits).float()
-    grad = grad[:, None] * (scale / temperature)
-    d_logits = (x - lse[:, None]).exp_().mul_(-grad).scatter_add_(1, targets[:, None], grad)
+    every, grad = x - lse[:, None], grad[:, None] * (scale / temperature)
+    pull = -grad
+    if d_entropy.any():
+        pull = pull - (every.clamp(min=-1e4) + entropy[:, None]) * (d_entropy[:, None] * (scale / temperature))
+    d_logits = every.exp_().mul_(pull).scatter_add_(1, targets[:, None], grad)
     if softcap:
         d_logits *= 1 - (x * (temperature / softcap)).square()
-    return d_logits.to(logits.dtype)
+    return d_logits
+
+
+def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, in_fp32: bool) -> Tensor:
+    if not in_fp32 or weight.dtype == torch.float32:
+        return F.linear(hidden, weight, bias)
+    if hidden.is_cuda and not torch.is_grad_enabled():  # products of 16-bit values are summed in fp32 anyway
+        logits = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32).unflatten(0, hidden.shape[:-1])
+    else:
+        logits = hidden.float() @ weight.float().T
+    return logits if bias is None else logits + bias
 
 
 def _chunks(*tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
@@ -105,34 +132,36 @@ def _chunks(*tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
 class _TokenLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
-    ) -> Tensor:
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform,
+        in_fp32: bool,
+    ) -> Tensor:  # fmt: skip
         pick = pick_triton if hidden.is_cuda else pick_torch
-        parts = [pick(F.linear(h, weight, bias), t, transform) for h, t in _chunks(hidden, targets)]
-        logprobs, lse = (torch.cat(part) for part in zip(*parts, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, targets, lse)
-        ctx.transform = transform
-        return logprobs
+        parts = [pick(head_logits(h, weight, bias, in_fp32), t, transform) for h, t in _chunks(hidden, targets)]
+        logprobs, entropy, lse = (torch.cat(part) for part in zip(*parts, strict=True))
+        ctx.save_for_backward(hidden, weight, bias, targets, entropy, lse)
+        ctx.transform, ctx.in_fp32 = transform, in_fp32
+        return torch.stack((logprobs, entropy))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, lse = ctx.saved_tensors
-        pick_backward = pick_backward_triton if hidden.is_cuda else pick_backward_torch
+    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, *by_token = ctx.saved_tensors
+        pick_backward: Any = pick_backward_triton if hidden.is_cuda else pick_backward_torch
         d_hidden = []
         d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for h, chunk_targets, chunk_lse, chunk_grad in _chunks(hidden, targets, lse, grad):
-            d_logits = pick_backward(F.linear(h, weight, bias), chunk_targets, chunk_lse, chunk_grad, ctx.transform)
+        for h, *rest in _chunks(hidden, *by_token, *grads):
+            d_logits = pick_backward(head_logits(h, weight, bias, ctx.in_fp32), *rest, ctx.transform).to(weight.dtype)
             d_hidden.append(d_logits @ weight)
             if d_weight is not None:
                 d_weight.addmm_(d_logits.T, h)
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
-        return torch.cat(d_hidden), d_weight, d_bias, None, None
+        return torch.cat(d_hidden), d_weight, d_bias, None, None, None
 
 
 def token_logprobs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
-) -> Tensor:
-    """[tokens] in fp32, from hidden states [tokens, width] and a head [vocabulary, width]."""
-    return _TokenLogProbs.apply(hidden.to(weight.dtype), weight, bias, targets.contiguous(), transform)
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform,
+    in_fp32: bool = False,
+) -> Tensor:  # fmt: skip
+    """[2, tokens] in fp32, from hidden states [tokens, width] and a head [vocabulary, width]."""
+    return _TokenLogProbs.apply(hidden.to(weight.dtype), weight, bias, targets.contiguous(), transform, in_fp32)

@@ -63,7 +63,7 @@ def assert_trains_like_transformers(model, is_packed):
     (prompt, other), responses = tiny.prompts(9, 3), tiny.prompts(8, 2, 5, seed=1)
     pairs = list(zip([prompt, other, prompt], responses, strict=True))
     rows = [Row(np.array(p + r), np.array([False] * len(p) + [True] * len(r))) for p, r in pairs]
-    ours = Policy(model, 0.7, is_packed)(rows, model.device)
+    ours = Policy(model, 0.7, is_packed)(rows, model.device)[0]
     expected = torch.cat([tiny.plain_logprobs(model, p, r, 0.7) for p, r in pairs])
     results = [
         (x, *torch.autograd.grad(x.mean(), model.parameters(), materialize_grads=True)) for x in (ours, expected)

@@ -23,13 +23,26 @@ def test_values_and_gradients_equal_log_softmax(transform, backend, monkeypatch)
     monkeypatch.setattr(kernels, "GPU_CHUNK", 3)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in ((7, 8), (5000, 8), (5000,))]
-    targets, weights = torch.tensor([0, 4999, 4096, 7, 7, 4095, 1], device=DEVICE), torch.randn(7, device=DEVICE)
+    targets, weights = torch.tensor([0, 4999, 4096, 7, 7, 4095, 1], device=DEVICE), torch.randn(2, 7, device=DEVICE)
 
     ours = token_logprobs(*inputs, targets, transform)
 
     logits = torch.nn.functional.linear(*inputs) * transform.scale
     logits = 3 * (logits / 3).tanh() / 0.7 if transform.softcap else logits
-    expected = logits.log_softmax(1)[range(7), targets]
+    expected = torch.stack(
+        (logits.log_softmax(1)[range(7), targets], torch.distributions.Categorical(logits=logits).entropy())
+    )
     results = [(x, *torch.autograd.grad(x, inputs, weights)) for x in (ours, expected)]
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
     assert rows_seen == [3, 3, 1]
+
+
+def test_an_fp32_head_does_not_round_its_logits():
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(n, 16, device=DEVICE).bfloat16() for n in (7, 50))
+    targets = torch.arange(7, device=DEVICE)
+    exact = (hidden.double() @ weight.double().T).log_softmax(1)[range(7), targets]
+    errors = [
+        (token_logprobs(hidden, weight, None, targets, LogitTransform(), x)[0] - exact).abs().max() for x in (1, 0)
+    ]
+    assert errors[0] < 1e-5 and errors[1] > 1e-3

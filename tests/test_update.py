@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -12,6 +14,7 @@ from deepspeed_rl.config import read_config
 from deepspeed_rl.experience import ExperienceId
 from deepspeed_rl.model.policy import Policy
 from deepspeed_rl.training import ranks
+from deepspeed_rl.training.algorithm import Algorithm
 from deepspeed_rl.training.deepspeed_config import resolve
 from deepspeed_rl.training.engine import build_engine
 from deepspeed_rl.training.update import Updater
@@ -30,7 +33,10 @@ def updater(model, experiences, budget=99, rl=None, **config):
     engine = build_engine(Policy(model.to(tiny.DEVICE), 1.0), config, compiled=False)
     seen = []
     engine.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    update = Updater(engine, read_config({"rl": rl or {}}).rl, batching, budget, tiny.DEVICE)
+    models = SimpleNamespace(
+        policy=engine, is_packed=True, device=tiny.DEVICE, reference=None, teacher=None, critic=None
+    )
+    update = Updater(models, Algorithm(read_config({"rl": rl or {}}).rl, Path()), batching, budget)
 
     def on_episodes_of_one_sequence(experiences, version=0):
         return update(
@@ -74,13 +80,15 @@ def test_the_loss_is_a_mean_over_all_actions_however_they_are_split(budget):
     assert sorted(len(row.tokens) for rows in seen for row in rows) == [11, 91]  # the other group has no signal
 
 
-def test_a_row_without_actions_changes_nothing():
+@pytest.mark.parametrize("average", ["token", "sequence", "constant"])
+def test_a_row_without_actions_changes_nothing(average):
     experiences, models = [experience(0, 0, [3], 4), experience(0, 1, [3], 9)], [tiny.model() for _ in range(3)]
     empty = [experience(1, 0, [5, 6], 0), experience(1, 1, [5, 6], 0)]
     metrics = [
-        updater(m, rows)[0](rows) for m, rows in zip(models, (experiences, experiences + empty, empty), strict=True)
+        updater(m, rows, rl={"algorithm": {"average": average}})[0](rows)
+        for m, rows in zip(models, (experiences, experiences + empty, empty), strict=True)
     ]
-    assert metrics[0] == pytest.approx(metrics[1]) and metrics[2]["loss"] == 0
+    assert metrics[0] | {"groups/no_signal": 0.5} == pytest.approx(metrics[1]) and metrics[2]["loss"] == 0
     torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
     torch.testing.assert_close(models[2].cpu().state_dict(), tiny.model().state_dict(), atol=0, rtol=0)
 
@@ -105,3 +113,14 @@ def test_bf16_gradients_accumulate_in_fp32(stage):
             updater(model, experiences, train_micro_batch_size_per_gpu=2, **config)[0](experiences)["grad_norm"]
         )
     assert norms[1] == pytest.approx(norms[0], rel=0.005)
+
+
+def test_truncated_responses_can_be_masked_or_penalized():
+    short, long = experience(0, 1, [3], 2), experience(0, 0, [3], 9)
+    long.finish_reason, sampling = "length", {"max_new_tokens": 10}
+    masked = {"advantage": "centered", "mask_truncated": True}
+    update, seen = updater(tiny.model(), [short, long], rl={"algorithm": masked, "sampling": sampling})
+    assert update([short, long])["loss"] == pytest.approx(-0.5) and len(seen[0]) == 1  # its reward still counts
+    penalized = {"advantage": "centered", "overlong_penalty": 2, "overlong_buffer": 4}  # 3 of 4 tokens: -1.5
+    update, _ = updater(tiny.model(), [short, long], rl={"algorithm": penalized, "sampling": sampling})
+    assert update([short, long])["loss"] == pytest.approx(1.25 * (9 - 2) / 11)

@@ -1,29 +1,113 @@
-"""The "algorithm" section."""
+"""The "algorithm" section: independent switches, and presets that set them."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ..errors import InputError, suggest
+from .advantages import ADVANTAGES, BY_GROUP
+from .losses import LOSSES
 
-NAMES = ("grpo",)
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dr_grpo": {"advantage": "centered", "average": "constant"},
+    "dapo": {"clip_high": 0.28, "dynamic_sampling": True, "overlong_penalty": 1.0},
+    "gspo": {"loss": "sequence_clip", "clip_low": 3e-4, "clip_high": 4e-4, "average": "sequence"},
+    "cispo": {"loss": "cispo"},
+    "rloo": {"advantage": "leave_one_out"},
+    "reinforce_pp": {"advantage": "return", "whiten": True},
+    "ppo": {"advantage": "gae"},
+    "distill": {"advantage": "teacher"},
+}
+
+
+@dataclass
+class CriticSettings:
+    model: str | None = None  # None: a copy of the policy as it starts
+    optimizer: dict[str, Any] = field(default_factory=lambda: {"type": "AdamW", "params": {"lr": 1e-5}})
+    scheduler: dict[str, Any] | None = None
+    warmup_steps: int = 0  # in which only the critic learns
+    value_clip: float = 0.5
 
 
 @dataclass
 class AlgorithmSettings:
-    name: str = "grpo"
-    turn_credit: Literal["sum", "return_to_go"] = "sum"
+    """The defaults are GRPO's. docs/algorithms.md has the formulas."""
 
-    def check(self, samples: int, temperature: float, top_k: int) -> None:
-        """Refuses settings under which every advantage would be zero."""
-        if self.name not in NAMES:
-            raise InputError(f"Unknown algorithm {self.name!r} in rl.algorithm.name. {suggest(self.name, NAMES)}")
-        if samples < 2:
+    name: str = "grpo"
+    advantage: str = "standardized"  # or "file.py:function"
+    whiten: bool = False
+    turn_credit: Literal["sum", "return_to_go"] = "sum"
+    gamma: float = 1.0
+    lam: float = 1.0
+    loss: str = "clip"  # or "file.py:function"
+    average: Literal["token", "sequence", "constant"] = "token"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float | None = None
+    max_ratio: float = 5.0  # cispo's
+    kl_coef: float = 0.0
+    kl_in: Literal["loss", "reward"] = "loss"
+    kl_estimator: Literal["k1", "k2", "k3"] | None = None  # None: k3 in the loss, k1 in the reward
+    entropy_coef: float = 0.0
+    correction: Literal["none", "token", "sequence"] | None = None  # None: by token, if samples can be stale
+    correction_mode: Literal["truncate", "mask"] = "truncate"
+    correction_limit: float | None = None  # None: 2 to truncate, 5 to mask
+    dynamic_sampling: bool = False
+    max_sampling_tries: int = 4  # a step looks at no more than this many times its groups
+    overlong_penalty: float = 0.0
+    overlong_buffer: int | None = None  # None: a fifth of max_new_tokens
+    mask_truncated: bool = False
+    updates: int = 1
+    epochs: int = 1
+    teacher: str | None = None
+    critic: CriticSettings = field(default_factory=CriticSettings)
+
+    def check(self, samples: int, is_greedy: bool, max_new_tokens: int) -> None:
+        """Refuses what cannot work, what cannot learn, and what would have no effect."""
+        for key, known in ("name", PRESETS), ("advantage", ADVANTAGES), ("loss", LOSSES):
+            value = getattr(self, key)
+            if value not in known and (key == "name" or ":" not in value):
+                what = "algorithm" if key == "name" else key
+                raise InputError(f"Unknown {what} {value!r} in rl.algorithm.{key}. {suggest(value, known)}")
+        self._check_ranges(max_new_tokens)
+        is_own = ":" in self.advantage
+        if samples < 2 and (self.advantage in BY_GROUP or self.dynamic_sampling):
             raise InputError(
                 f"{self.name} compares the samples of a prompt, so one sample teaches nothing. "
                 "Set rl.sampling.n_samples_per_prompt to 2 or more."
             )
-        if temperature <= 0 or top_k == 1:
+        if is_greedy and self.advantage != "teacher" and not is_own:
             raise InputError(
-                f"{self.name} compares the samples of a prompt, and greedy ones are all alike. "
+                f"{self.name} learns from differences between samples, and greedy ones are all alike. "
                 "Set rl.sampling.temperature above 0, and top_k to anything but 1."
             )
+        is_distilled, has_critic = self.advantage == "teacher", self.advantage == "gae"
+        for is_wrong, message in (
+            (is_distilled and not self.teacher, "teacher is missing. Set it to the model to learn from"),
+            (self.teacher and not is_distilled and not is_own, 'teacher has no effect. Set name to "distill"'),
+            (self.critic != CriticSettings() and not has_critic, 'critic has no effect. Set name to "ppo"'),
+            (self.lam != 1 and not has_critic, 'lam has no effect without a critic. Set name to "ppo"'),
+            (self.gamma != 1 and self.advantage in (*BY_GROUP, "teacher"), "gamma has no effect on this advantage"),
+            (is_distilled and self.dynamic_sampling, "dynamic_sampling reads rewards, which distillation ignores"),
+            (is_distilled and self.overlong_penalty, "overlong_penalty is a reward, which distillation ignores"),
+            (is_distilled and self.kl_coef and self.kl_in == "reward", 'kl_in must be "loss" in distillation'),
+            (
+                self.kl_coef and self.kl_in == "loss" and self.kl_estimator == "k1",
+                'kl_estimator "k1" has a gradient of zero on average. Use "k2" or "k3", or set kl_in to "reward"',
+            ),
+        ):
+            if is_wrong:
+                raise InputError(f"rl.algorithm.{message}.")
+
+    def _check_ranges(self, max_new_tokens: int) -> None:
+        values, most = vars(self) | {f"critic.{key}": value for key, value in vars(self.critic).items()}, 1e9
+        for keys, low, high in (
+            (["gamma", "lam", "clip_low"], 0, 1),
+            (["clip_high", "kl_coef", "overlong_penalty", "critic.warmup_steps", "critic.value_clip"], 0, most),
+            (["dual_clip", "max_ratio", "correction_limit", "max_sampling_tries", "updates", "epochs"], 1, most),
+            (["overlong_buffer"], 1, max_new_tokens),
+            (["entropy_coef"], -most, most),
+        ):
+            for key in keys:
+                if values[key] is not None and not low <= values[key] <= high:
+                    raise InputError(f"rl.algorithm.{key} must lie in [{low:g}, {high:g}]; got {values[key]}.")

@@ -56,7 +56,7 @@ class AsyncEngine:
         self, model_path: Any = None, buffer: Any = None, version_manager: Any = None, engine: Any = None,
         **engine_kwargs: Any,
     ) -> None:  # fmt: skip
-        self.sampling = SamplingConfig(**{"max_new_tokens": DEFAULT_NEW_TOKENS} | _split(engine_kwargs, SamplingConfig))
+        self.sampling = replace(SamplingConfig(DEFAULT_NEW_TOKENS), **_split(engine_kwargs, SamplingConfig))
         self.sampling.check()
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         if engine is None or isinstance(engine, str):
@@ -102,7 +102,7 @@ class AsyncEngine:
 
     def _build(self, path: Any, name: str, keywords: dict[str, Any]) -> Any:
         tokenizer = keywords.pop("tokenizer", None)
-        config = RolloutConfig(name, **{"use_graph_capture": True} | _split(keywords, RolloutConfig))
+        config = replace(RolloutConfig(name, use_graph_capture=True), **_split(keywords, RolloutConfig))
         if path is None and name != "stub":
             raise ValueError("AsyncEngine needs a model_path, or an engine from build_rollout.")
         model = path

@@ -1,15 +1,18 @@
 """A model in two parts, trunk and head, run on packed tokens."""
 
+import functools
 from types import MethodType
 
 import torch
 import torch.fx.experimental._config as shape_config
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..errors import InputError
 from ..kernels.linear import linear
-from ..kernels.logprobs import LogitTransform
+from ..kernels.logprobs import LogitTransform, head_logits
 from .layouts import Packed
 
 
@@ -55,6 +58,14 @@ def _linear_forward(module: nn.Linear, x: Tensor) -> Tensor:
     return linear(x, module.weight, module.bias)
 
 
+def use_fp32_head(model: PreTrainedModel) -> None:
+    """For a replica. Rounding the logits to 16 bits is the largest error in a log-probability."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        raise InputError("fp32_head needs a model whose head is a plain linear layer. Turn it off.")
+    vars(head)["forward"] = lambda hidden: head_logits(hidden, head.weight, head.bias, in_fp32=True)
+
+
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
@@ -68,3 +79,12 @@ def compile_layers(model: PreTrainedModel) -> list[nn.Module]:
     for layer in dense:
         layer.forward = torch.compile(layer.forward, dynamic=True)
     return dense
+
+
+def checkpoint_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Keeps only each layer's input for the backward pass. transformers' own switch does nothing in eval mode."""
+    if not (layers := decoder_layers(model)):
+        raise InputError(f"transformers marks no layers of {model.config.model_type} for activation checkpointing.")
+    for layer in layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+    return layers

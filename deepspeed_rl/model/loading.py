@@ -16,7 +16,7 @@ from transformers import (
 
 from ..errors import InputError, first_line
 from .attention import stock_attention
-from .twin import Twin, replicate
+from .twin import Twin, language_model, replicate
 
 
 def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
@@ -51,23 +51,26 @@ def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
     return _load(AutoModelForCausalLM, "weights", name, dtype=dtype, trust_remote_code=False)
 
 
-def copy_to_cpu(model: PreTrainedModel, wanted: bool) -> PreTrainedModel | None:
-    """A plain model with whole weights of its own, on the ranks that want it. All ranks must call this."""
+def copy_to_cpu(holder: Any, wanted: bool) -> Any:
+    """A model, or peft's wrapper, with whole weights of its own, on the ranks that want it. All ranks call this."""
+    model = language_model(holder)
     twin = Twin(model, stock_attention(model))
     twin.gather()
     try:
-        return replicate(twin.model, stock_attention(model), lambda p: p.to("cpu", copy=True)) if wanted else None
+        whole = dict(zip(model.parameters(), twin.model.parameters(), strict=True))
+        return replicate(holder, stock_attention(model), lambda p: whole[p].to("cpu", copy=True)) if wanted else None
     finally:
         twin.release()
 
 
-def save_model(model: PreTrainedModel, tokenizer: Any, folder: Path) -> None:
-    """The folder appears whole or not at all."""
-    partial = folder.with_name(f"{folder.name}.partial")
+def save_model(holder: Any, tokenizer: Any, folder: Path) -> None:
+    """The folder appears whole or not at all. Of peft's wrapper, only the trained adapter is saved."""
+    partial, model = folder.with_name(f"{folder.name}.partial"), language_model(holder)
     shutil.rmtree(partial, ignore_errors=True)
     # transformers loads generation settings that it refuses to save; they must not cost the weights.
     generation_config, model.generation_config = model.generation_config, type(model.generation_config)()
-    model.save_pretrained(partial)
+    options = {} if holder is model else {"selected_adapters": ["default"], "save_embedding_layers": False}
+    holder.save_pretrained(partial, **options)
     generation_config.to_json_file(partial / "generation_config.json")
     tokenizer.save_pretrained(partial)
     partial.rename(folder)

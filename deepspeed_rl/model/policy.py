@@ -1,19 +1,18 @@
-"""The module that DeepSpeed trains: token sequences in, the log-probabilities of their actions out."""
+"""The modules that DeepSpeed trains: token sequences in, a log-probability or a value for each action out."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..kernels.logprobs import LogitTransform, token_logprobs
+from ..kernels.logprobs import LogitTransform, entropy_of, token_logprobs
 from .attention import PACKED, stock_attention
-from .forward import hidden_states, logit_transform, plain_logits
-from .layouts import Ints, share_prefixes, upload
+from .forward import hidden_states, logit_transform, plain_logits, use_fp32_head
+from .layouts import Ints, Packed, share_prefixes, upload
 from .twin import replicate
 
 
@@ -27,49 +26,91 @@ class Row(NamedTuple):
 class _LogProbHead(nn.Module):
     """Shares the head's parameters, so that ZeRO-3 gathers them around this forward."""
 
-    def __init__(self, head: nn.Linear, transform: LogitTransform) -> None:
+    def __init__(self, head: nn.Linear, transform: LogitTransform, in_fp32: bool) -> None:
         super().__init__()
-        self.weight, self.bias, self.transform = head.weight, head.bias, transform
+        self.weight, self.bias, self.transform, self.in_fp32 = head.weight, head.bias, transform, in_fp32
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return token_logprobs(hidden, self.weight, self.bias, targets, self.transform)
+        return token_logprobs(hidden, self.weight, self.bias, targets, self.transform, self.in_fp32)
 
 
-class Policy(nn.Module):
-    """Shares `model`'s parameters and nothing else, so the model keeps its attention, its mode and its hooks."""
+def _pack(rows: Sequence[Row], device: torch.device) -> tuple[Packed, Ints]:
+    """Also returns where the token before each action lies."""
+    packed, places = share_prefixes([row.tokens[:-1] for row in rows], device)
+    return packed, np.concatenate([place[row.action_mask[1:]] for row, place in zip(rows, places, strict=True)])
 
-    def __init__(self, model: PreTrainedModel, temperature: float, is_packed: bool = True) -> None:
+
+def _pad(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The fallback's `_pack`. No token sees the padding, which lies on the right."""
+    shape = len(rows), max(len(row.tokens) for row in rows) - 1
+    ids, is_before = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
+    for i, (tokens, action_mask) in enumerate(rows):
+        ids[i, : len(tokens) - 1], is_before[i, : len(tokens) - 1] = tokens[:-1], action_mask[1:]
+    return upload(ids, device), upload(np.flatnonzero(is_before), device)
+
+
+class ActionModel(nn.Module):
+    """Shares `model`'s parameters and nothing else, so the model keeps its attention, its mode and its hooks.
+
+    `forward(rows, device)` gives a result for each action, row after row.
+    """
+
+    def __init__(self, model: PreTrainedModel, is_packed: bool) -> None:
         super().__init__()
-        self.model = replicate(model, PACKED if is_packed else stock_attention(model))
-        self.temperature, self.is_packed = temperature, is_packed
-        if is_packed:
-            self.head = _LogProbHead(self.model.get_output_embeddings(), logit_transform(model, temperature))
+        self.model, self.is_packed = replicate(model, PACKED if is_packed else stock_attention(model)), is_packed
 
-    def train(self, mode: bool = True) -> "Policy":
+    def train(self, mode: bool = True) -> "ActionModel":
         """The model stays in eval mode: with dropout, it would not be the one that sampled."""
         self.training = mode
         return self
 
+
+class Policy(ActionModel):
+    """[2, actions]: log-probabilities, and entropies."""
+
+    def __init__(
+        self, model: PreTrainedModel, temperature: float, is_packed: bool = True, fp32_head: bool = False
+    ) -> None:
+        super().__init__(model, is_packed)
+        self.temperature = temperature if temperature > 0 else 1.0
+        if is_packed:
+            head = self.model.get_output_embeddings()
+            self.head = _LogProbHead(head, logit_transform(model, self.temperature), fp32_head)
+        elif fp32_head:
+            use_fp32_head(self.model)
+
     def forward(self, rows: Sequence[Row], device: torch.device) -> Tensor:
-        """One value for each action, row after row."""
-        return self._packed(rows, device) if self.is_packed else self._padded(rows, device)
-
-    def _padded(self, rows: Sequence[Row], device: torch.device) -> Tensor:
-        """The fallback: the model's own forward. No token sees the padding, which lies on the right."""
-        shape = len(rows), max(len(row.tokens) for row in rows)
-        ids, is_action = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
-        for i, (tokens, action_mask) in enumerate(rows):
-            ids[i, : len(tokens)], is_action[i, : len(tokens)] = tokens, action_mask
-        logits = plain_logits(self.model, upload(ids[:, :-1].copy(), device))
-        logits = logits.flatten(0, 1).index_select(0, upload(np.flatnonzero(is_action[:, 1:]), device))
-        return -F.cross_entropy(logits.float() / self.temperature, upload(ids[is_action], device), reduction="none")
-
-    def _packed(self, rows: Sequence[Row], device: torch.device) -> Tensor:
-        packed, places = share_prefixes([row.tokens[:-1] for row in rows], device)
-        before = np.concatenate([place[row.action_mask[1:]] for row, place in zip(rows, places, strict=True)])
         targets = np.concatenate([row.tokens[row.action_mask] for row in rows])
+        if not self.is_packed:
+            ids, places = _pad(rows, device)
+            logits = plain_logits(self.model, ids).flatten(0, 1).index_select(0, places)
+            every = (logits.float() / self.temperature).log_softmax(1)
+            return torch.stack((every.gather(1, upload(targets, device)[:, None])[:, 0], entropy_of(every)))
+        packed, before = _pack(rows, device)
         # Samples that begin alike ask the head the same question.
         _, first, repeats = np.unique(before << 32 | targets, return_index=True, return_inverse=True)
         hidden = hidden_states(self.model, packed).index_select(0, upload(before[first], device))
-        logprobs = self.head(hidden, upload(targets[first], device))
-        return logprobs.index_select(0, upload(repeats, device))
+        return self.head(hidden, upload(targets[first], device)).index_select(1, upload(repeats, device))
+
+
+class Critic(ActionModel):
+    """[1, actions]: the value of the state before each. It starts at 0."""
+
+    def __init__(self, model: PreTrainedModel, is_packed: bool = True) -> None:
+        super().__init__(model, is_packed)
+        head = self.model.get_output_embeddings()
+        self.model, self.head = (
+            self.model.base_model,
+            nn.Linear(head.in_features, 1, device=model.device, dtype=model.dtype),
+        )
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, rows: Sequence[Row], device: torch.device) -> Tensor:
+        if self.is_packed:
+            packed, before = _pack(rows, device)
+            hidden, places = hidden_states(self.model, packed), upload(before, device)
+        else:
+            ids, places = _pad(rows, device)
+            hidden = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0].flatten(0, 1)
+        return self.head(hidden.index_select(0, places).to(self.head.weight.dtype)).float().T

@@ -45,7 +45,8 @@ def replicate(model: Any, attention: str, weight_of: Callable[[nn.Parameter], Te
             nn.Module.__init__(clone)
             for name, value in vars(source).items():
                 if name not in _NOT_INHERITED:
-                    vars(clone)[name] = copy.deepcopy(value, copies) if isinstance(value, PreTrainedConfig) else value
+                    own = copy.copy(value) if type(value) in (list, dict, set) else value
+                    vars(clone)[name] = copy.deepcopy(value, copies) if isinstance(value, PreTrainedConfig) else own
             # dict.items, because ZeRO-3 gathers a parameter that is looked up by name
             clone._parameters.update({name: parameter(p) for name, p in dict.items(source._parameters)})
             clone._buffers.update(source._buffers)

@@ -29,6 +29,7 @@ class RolloutConfig:
     prefill_tokens: int = 8192  # prompt tokens in one forward pass
     compile: bool | None = None  # None: compile the layers when graphs are captured
     new_tokens_per_chunk: int | None = None  # the most that a request generates before it can be paused
+    fp32_head: bool = False
     options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the engine's class
 
     def __post_init__(self) -> None:

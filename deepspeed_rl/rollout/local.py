@@ -10,6 +10,7 @@ import torch
 
 from ..model import zero
 from ..model.attention import PACKED
+from ..model.forward import use_fp32_head
 from ..model.limits import ModelLimits
 from ..model.policy import Policy, Row
 from ..model.twin import Twin, language_model
@@ -57,6 +58,8 @@ class LocalEngine(StreamingEngine):
                 twin.gather()
                 if self._twin is None:
                     self._build(twin)
+                    if self.config.fp32_head:
+                        use_fp32_head(twin.model)
             except BaseException:
                 twin.release()
                 raise
@@ -69,8 +72,8 @@ class LocalEngine(StreamingEngine):
     def _score(self, tokens: list[int], temperature: float) -> list[float]:
         assert self._twin
         with decoding(self._twin.device):
-            policy = Policy(self._twin.model, temperature, is_packed=self._attention() == PACKED)
-            return policy([Row(np.array(tokens), np.arange(len(tokens)) > 0)], self._twin.device).tolist()
+            policy = Policy(self._twin.model, temperature, self._attention() == PACKED, self.config.fp32_head)
+            return policy([Row(np.array(tokens), np.arange(len(tokens)) > 0)], self._twin.device)[0].tolist()
 
     def shutdown(self) -> None:
         """Drops the twin and its graphs. A later call builds them again."""

@@ -64,7 +64,9 @@ class EngineServer:
             self._open[completion] = future
             if watcher:
                 self._watchers[completion] = watcher, 0
-            future.add_done_callback(lambda f: f.cancelled() and self._inbox.put(lambda: self._close(completion)))
+            future.add_done_callback(
+                lambda f: self._inbox.put(lambda: self._close(completion)) if f.cancelled() else None
+            )
 
         self._post(future, start)
         return future

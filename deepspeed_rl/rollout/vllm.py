@@ -11,6 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from ..errors import InputError
 from ..model.attention import stock_attention
 from ..model.limits import ModelLimits
+from ..model.lora import adapted_modules
 from ..model.twin import Twin, language_model
 from ..plugins import import_extra
 from ..seeds import derive_seed
@@ -39,6 +40,8 @@ class VLLMRollout(StreamingEngine):
             import_extra("vllm", "vllm", "The vllm engine"),
             None if engine is None else language_model(engine),
         )
+        if (self._source and adapted_modules(self._source)) or getattr(cfg, "fp32_head", False):
+            raise InputError("The vllm engine works with neither LoRA nor fp32_head. Use the hybrid engine.")
         model = model or (self._source and self._source.config.name_or_path)
         if not model:
             raise InputError("The vllm engine needs the option 'model': a folder, a hub name or a running vllm.LLM.")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..buffer.staleness import Admissions, Gate
 from ..errors import InputError, warn_once
-from ..experience import Experience, Task, episodes_of
+from ..experience import Experience, Task, episode_reward, episodes_of
 from ..rewards.scorers import score_episodes
 from ..rollout.server import EngineServer
 from ..settings import Settings
@@ -52,19 +52,25 @@ class Collector:
         self.flip_seconds = 0.0
 
     def next_step(self) -> tuple[list[Group], list[Group]]:
-        """The groups to train on, and those that failed on the way."""
-        rl, groups, failed = self._rl, list[Group](), list[Group]()
+        """The groups to train on, and those that failed or were filtered on the way."""
+        rl, groups, dropped = self._rl, list[Group](), list[Group]()
+        may_filter = (rl.algorithm.max_sampling_tries - 1) * rl.prompts_per_step if rl.algorithm.dynamic_sampling else 0
         with self._awake():
             while missing := rl.prompts_per_step - len(groups):
                 for index in self.admissions.admit(self._server.version):
                     self._buffer[index] = self._start(index, *next(self._stream), rl.sampling.n_samples_per_prompt)
                 for group in self._finish([self._buffer.pop(index) for index in self.admissions.oldest(missing)]):
-                    (groups if group.status.ok else failed).append(group)
                     self._recent.append(group.status.ok)
                     if not group.status.ok:
-                        self.admissions.drop()
                         self._check_failures(group)
-        return groups, failed
+                    elif may_filter and len(set(map(episode_reward, group.episodes)) - {None}) < 2:
+                        may_filter -= 1
+                    else:
+                        groups.append(group)
+                        continue
+                    dropped.append(group)
+                    self.admissions.drop()
+        return groups, dropped
 
     def evaluate(self) -> list[Group]:
         with self._awake():
@@ -103,8 +109,14 @@ class Collector:
                 (slots[i].task, e) for i, (_, episodes) in mine.items() if slots[i].source == index for e in episodes
             ]
             if source.scorer and pairs and not source.remote_reward:
-                score_episodes(source.scorer, *zip(*pairs, strict=True), self._server.version)
-            elif not source.scorer and pairs and all(e.reward is None for _, episode in pairs for e in episode):
+                tasks, episodes = zip(*pairs, strict=True)
+                score_episodes(source.scorer, tasks, episodes, self._server.version)
+            elif (
+                source.workflow
+                and not source.scorer
+                and pairs
+                and all(e.reward is None for _, episode in pairs for e in episode)
+            ):
                 warn_once("A workflow gave no reward. Return model.experiences(reward), or set rl.reward.")
         self._server.serve(ranks.arrive())
         results = dict(ranks.exchange(list(mine.items())))

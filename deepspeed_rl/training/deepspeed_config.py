@@ -42,7 +42,9 @@ class Batching(NamedTuple):
     micro_batch: int | None
 
 
-def resolve(given: dict[str, Any], sequences: int, ranks: int, device: torch.device) -> tuple[dict[str, Any], Batching]:
+def resolve(
+    given: dict[str, Any], sequences: int, ranks: int, device: torch.device, updates: int = 1
+) -> tuple[dict[str, Any], Batching]:
     """The config without its batch keys, and what those say about a step of `sequences`."""
     config = copy.deepcopy(given)
     for key in config.keys() & UNSUPPORTED_KEYS:
@@ -56,7 +58,7 @@ def resolve(given: dict[str, Any], sequences: int, ranks: int, device: torch.dev
     for name, kind in BLOCKS.items():
         _check_block(config.get(name, {}), kind, f"{name}.")
     check_keys(config.get("data_types", {}), DATA_TYPE_KEYS, "data_types.")
-    batching = _batching([config.pop(key, "auto") for key in BATCH_KEYS], sequences, ranks)
+    batching = _batching([config.pop(key, "auto") for key in BATCH_KEYS], sequences, ranks, updates)
     config.setdefault("zero_optimization", {"stage": DEFAULT_STAGE})
     _resolve_precision(config, device)
     _refuse_auto(config, "")
@@ -81,7 +83,7 @@ def _check_block(block: dict[str, Any], kind: Any, prefix: str) -> None:
                 _check_block(value, inner, f"{prefix}{key}.")
 
 
-def _batching(values: list[Any], sequences: int, ranks: int) -> Batching:
+def _batching(values: list[Any], sequences: int, ranks: int, updates: int) -> Batching:
     for key, value in zip(BATCH_KEYS, values, strict=True):
         if value != "auto" and (type(value) is not int or value < 1):
             raise InputError(f'{key} must be a whole number above 0, or "auto"; got {value!r}.')
@@ -91,7 +93,12 @@ def _batching(values: list[Any], sequences: int, ranks: int) -> Batching:
             f"train_batch_size is {total}, but train_micro_batch_size_per_gpu x gradient_accumulation_steps x ranks "
             f'is {micro} x {steps} x {ranks} = {micro * steps * ranks}. Set one of them to "auto".'
         )
-    total = micro * steps * ranks if micro and steps else total or sequences
+    total = micro * steps * ranks if micro and steps else total or max(1, sequences // updates)
+    if updates > 1 and total * updates != sequences:
+        raise InputError(
+            f"rl.algorithm.updates x train_batch_size is {updates} x {total}, and a step has {sequences} sequences. "
+            'Choose a number of updates that divides them, and leave the batch keys at "auto".'
+        )
     if sequences % total:
         raise InputError(
             f"An update of {total} sequences (train_batch_size) does not divide a step's {sequences} "

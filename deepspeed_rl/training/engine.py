@@ -1,15 +1,19 @@
-"""Hands the policy to DeepSpeed."""
+"""Hands a module to DeepSpeed, and steps it."""
 
 import copy
 import ctypes
+import math
 import platform
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import deepspeed
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 
-from ..model.forward import compile_layers
-from ..model.policy import Policy
+from ..model.forward import checkpoint_layers, compile_layers
+from ..model.policy import ActionModel
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
@@ -22,20 +26,43 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def build_engine(policy: Policy, config: dict[str, Any], compiled: bool) -> Any:
+def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, checkpointed: bool = False) -> Any:
+    """A module with nothing to train needs an engine only for ZeRO-3 to shard it; otherwise it is returned."""
     # The update sets the accumulation boundary itself, so the batch keys are placeholders.
     config = copy.deepcopy(config) | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
-    layers = compile_layers(policy.model) if compiled and policy.is_packed else []
-    if layers and config["zero_optimization"].get("stage") == 3:
+    zero, trainable = config["zero_optimization"], [p for p in module.parameters() if p.requires_grad]
+    leaves = compile_layers(module.model) if compiled and module.is_packed else []
+    if leaves and zero.get("stage") == 3:
         # ZeRO-3's hooks and its own F.linear would break the compiled graphs. Only for compiled layers, though:
         # without them, the plain F.linear keeps every gathered matrix alive until the backward pass.
-        config["zero_optimization"]["memory_efficient_linear"] = False
-        for layer in layers:
-            deepspeed.utils.set_z3_leaf_module(layer, True)
-    for module in policy.modules():
-        # Ranks route to different experts, and under ZeRO-3 they must all gather the same parameters.
-        if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):
-            deepspeed.utils.set_z3_leaf_module(module, True)
-    trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    engine, *_ = deepspeed.initialize(model=policy, model_parameters=trainable, config=config)
+        zero["memory_efficient_linear"] = False
+    if checkpointed and trainable:  # as a leaf, a layer stays gathered while it is computed again
+        leaves += checkpoint_layers(module.model)
+    # Ranks route to different experts, and under ZeRO-3 they must all gather the same parameters.
+    leaves += [m for m in module.modules() if isinstance(getattr(m, "experts", None), nn.ModuleList | nn.ModuleDict)]
+    for leaf in leaves:
+        deepspeed.utils.set_z3_leaf_module(leaf, True)
+    if leaves and trainable and zero.get("stage") == 3:
+        # ZeRO-3 releases a leaf once its input has a gradient. With frozen embeddings the first would go too soon.
+        module.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
+    if not trainable:
+        if zero.get("stage") != 3:
+            return module
+        zero.pop("offload_optimizer", None)
+        config = {key: value for key, value in config.items() if key not in ("optimizer", "scheduler")}
+    engine, *_ = deepspeed.initialize(model=module, model_parameters=trainable or None, config=config)
     return engine
+
+
+def optimize(engine: Any, losses: Sequence[Callable[[], Tensor]]) -> float:
+    """One optimizer step on the sum of the losses, over micro-batches and ranks. Returns the gradient's norm."""
+    for loss in losses:
+        engine.set_gradient_accumulation_boundary(loss is losses[-1])
+        engine.backward(loss() * dist.get_world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
+    norm = None
+    if not engine.zero_optimization_stage():  # DeepSpeed reports no norm there
+        gradients = [p.grad.float() for p in engine.module.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients) / getattr(engine.optimizer, "cur_scale", 1)
+    engine.step()
+    norm = engine.get_global_grad_norm() if norm is None else norm
+    return math.nan if norm is None else float(norm)

@@ -11,6 +11,7 @@ from ..errors import InputError
 from ..experience import Task
 from ..model.limits import ModelLimits
 from ..model.loading import load_config, load_tokenizer
+from ..model.lora import check_adapter
 from ..model.twin import language_model
 from ..model.vocabulary import Vocabulary
 from ..rollout.factory import engine_class
@@ -20,6 +21,7 @@ from ..workflows.ray_runners import import_ray
 from ..workflows.runner import WorkflowRunner
 from ..workflows.tools import ToolUse
 from . import deepspeed_config, ranks
+from .algorithm import Algorithm
 from .sources import Context, Given, Source, build_sources
 
 SHOWN_TASKS = 3
@@ -31,8 +33,9 @@ class Job:
         rl = config.rl
         sequences = rl.prompts_per_step * rl.sampling.n_samples_per_prompt
         self.deepspeed, self.batching = deepspeed_config.resolve(
-            config.deepspeed, sequences, ranks.world_size(), self.device
+            config.deepspeed, sequences, ranks.world_size(), self.device, rl.algorithm.updates
         )
+        self.algorithm, self.critic_deepspeed = Algorithm(rl, config.folder), self._critic_config(sequences)
         self.engine_class = engine_class(rl.rollout, config.folder)
 
         model = rl.model if model is None else model
@@ -49,11 +52,37 @@ class Job:
         self.tokenizer = load_tokenizer(self.model_name) if tokenizer is None else tokenizer
         self.vocabulary, self.limits = Vocabulary(self.tokenizer), ModelLimits.of(model_config, self.tokenizer)
 
+        for key, name in ("teacher", rl.algorithm.teacher), ("critic.model", rl.algorithm.critic.model):
+            if name:
+                self._check_companion(f"rl.algorithm.{key}", self.model_path(name))
+        if rl.lora:
+            check_adapter(rl.lora.adapter and self.model_path(rl.lora.adapter))
+
         self.sources = build_sources(given, Context(rl, config.folder, self.vocabulary, self.limits, self.device))
         for settings in rl.auxiliary_models.values():
             settings.api_key() if settings.base_url else load_config(self.model_path(settings.model))
         if rl.ray:
             import_ray(rl.ray.address)
+
+    def _critic_config(self, sequences: int) -> dict[str, Any]:
+        critic = self.config.rl.algorithm.critic
+        config = {key: value for key, value in self.config.deepspeed.items() if key != "scheduler"}
+        config |= {"optimizer": critic.optimizer} | ({"scheduler": critic.scheduler} if critic.scheduler else {})
+        try:
+            return deepspeed_config.resolve(config, sequences, ranks.world_size(), self.device)[0]
+        except InputError as error:
+            raise InputError(f"In rl.algorithm.critic: {error}") from None
+
+    def _check_companion(self, key: str, name: str) -> None:
+        """A model that reads the policy's tokens."""
+        limits, theirs = ModelLimits.of(load_config(name), None), load_tokenizer(name).get_vocab()
+        differing = [text for text, index in self.tokenizer.get_vocab().items() if theirs.get(text) != index]
+        if differing or limits.vocab_size < self.limits.vocab_size:
+            what = f"{differing[0]!r} has another id" if differing else f"it has only {limits.vocab_size} ids"
+            raise InputError(
+                f"{key}: {name!r} has another vocabulary than the policy: {what}. Choose one of its family."
+            )
+        self.limits = self.limits._replace(context=min(self.limits.context, limits.context))
 
     def model_path(self, name: str | os.PathLike[str]) -> str:
         beside_config = self.config.folder / name
@@ -62,7 +91,7 @@ class Job:
     def resolved_config(self) -> dict[str, Any]:
         """With every default filled in; it can be run again."""
         batch_keys = {key: self.config.deepspeed.get(key, "auto") for key in deepspeed_config.BATCH_KEYS}
-        rl = dataclasses.asdict(self.config.rl) | {"model": self.model_name}
+        rl: dict[str, Any] = dataclasses.asdict(self.config.rl) | {"model": self.model_name}
         for block, source in zip(rl["sources"] or [rl], self.sources, strict=True):
             block["reward"] = source.reward and _name(source.reward)
         return self.deepspeed | batch_keys | {"rl": rl}

@@ -34,14 +34,18 @@ def _by_source(groups: Sequence[Group], sources: Sequence[Source], prefix: str) 
     return metrics
 
 
-def step_metrics(groups: Sequence[Group], sources: Sequence[Source], version: int) -> dict[str, float]:
+def step_metrics(
+    groups: Sequence[Group], dropped: Sequence[Group], sources: Sequence[Source], version: int
+) -> dict[str, float]:
     episodes = _episodes(groups)
     oldest = min((min(e.versions) for episode in episodes for e in episode if e.versions), default=version)
     return {
-        "reward/mean": _mean_reward(groups),
+        "reward/mean": _mean_reward([*groups, *dropped]),  # filtering would pull it towards the middle
         "response/length": statistics.fmean(sum(len(e.logprobs) for e in episode) for episode in episodes),
         "response/truncated": statistics.fmean(episode[-1].finish_reason == "length" for episode in episodes),
         "staleness/max": version - oldest,
+        "tasks/failed": sum(not group.status.ok for group in dropped),
+        "tasks/filtered": sum(group.status.ok for group in dropped),
         **_own_metrics(groups, "episode/"),
         **_by_source(groups, sources, "source/"),
     }
@@ -57,7 +61,8 @@ def samples(step: int, groups: Sequence[Group], sources: Sequence[Source], vocab
     for place, group in enumerate(groups):
         task, source = group.task, sources[group.source]
         for e in (experience for episode in group.episodes for experience in episode):
-            row = {"step": step, "task": place, "run": e.id.run} | ({"source": source.name} if source.name else {})
+            row: dict[str, Any] = {"step": step, "task": place, "run": e.id.run}
+            row |= {"source": source.name} if source.name else {}
             row |= {
                 "prompt": task.prompt or vocabulary.text(e.prompt_ids, special_tokens=True),
                 "completion": vocabulary.text(e.last_turn_ids),

@@ -57,7 +57,8 @@ class Source:
     ) -> None:
         self.name, self.weight, self.settings, self._key, self._context = name, weight, settings, key, context
         self.workflow, self.workflow_args = self._workflow(given), settings.workflow_args
-        has_default_reward = self.workflow is None or isinstance(self.workflow, ToolUse)
+        needs_data = self.workflow is None or isinstance(self.workflow, ToolUse)
+        has_default_reward = needs_data and context.rl.algorithm.advantage != "teacher"
         self.reward = given.reward or settings.reward or ("last_number" if has_default_reward else None)
         self.scorer: Scorer | None = None
         if self.reward:
@@ -73,7 +74,7 @@ class Source:
                 raise InputError(f"{key}.env makes its own tasks and rewards. Remove {key}.data and {key}.reward.")
             self.tasks, self.eval_tasks = [], [self._seed_only()] * self.workflow.settings.eval_episodes
             return
-        if data is None and has_default_reward:
+        if data is None and needs_data:
             raise InputError(f'{key}.data.train is missing. Set it to a JSON Lines file with a "prompt" in each row.')
         self.tasks, self.eval_tasks = self._load(data, "train", "data"), self._load(eval_data, "eval", "eval_data")
 

@@ -6,30 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from tqdm.auto import tqdm
 
 from ..config import Config, read_config
-from ..model import zero
-from ..model.compatibility import UnsupportedModel, check_causal, check_packed
-from ..model.limits import ModelLimits
-from ..model.loading import copy_to_cpu, load_model, load_tokenizer, save_model
-from ..model.policy import Policy
-from ..model.twin import language_model
-from ..rollout import HybridEngineRollout, RolloutConfig, build_rollout
-from ..rollout.adapter import BatchAdapter
-from ..rollout.hf import HFRollout
-from ..rollout.server import EngineServer
-from ..rollout.streaming import StreamingEngine
-from ..workflows.ray_runners import RayRunners
-from ..workflows.runner import WorkflowRunner
+from ..errors import InputError
 from . import ranks
-from .collector import Collector
-from .deepspeed_config import dtype_of
-from .engine import build_engine, keep_freed_memory
+from .callbacks import Callback, RunState
+from .engine import keep_freed_memory
 from .job import Job
 from .metrics import eval_metrics, samples, step_metrics
+from .models import Models
+from .rollouts import start_rollouts
 from .run_folder import RunFolder
 from .sources import Data, Given
 from .update import Updater
@@ -37,7 +25,12 @@ from .update import Updater
 logger = logging.getLogger(__name__)
 
 DEFAULT_MICRO_BATCH_TOKENS = {"cuda": 10240, "cpu": 2048}
-AUXILIARY_CACHE = 32768  # tokens; the policy's cache sizes itself from what is free
+PROGRESS = (
+    ("reward", "reward/mean", ".3f"),
+    ("eval", "eval/reward", ".3f"),
+    ("tokens/s", "rollout/tokens_per_s", ",.0f"),
+)
+EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
 class Trainer:
@@ -58,10 +51,14 @@ class Trainer:
         workflow: Any = None,
         env: Any = None,
         tools: Sequence[Callable[..., Any]] | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         config = config if isinstance(config, Config) else read_config(config)
         self._job = Job(config, model, tokenizer, Given(data, eval_data, reward, workflow, env, tools))
-        self._rl, self._folder = config.rl, RunFolder(config.rl.output_dir)
+        self._rl, self._folder, self._callbacks = config.rl, RunFolder(config.rl.output_dir), list(callbacks)
+        for callback in self._callbacks:
+            if isinstance(callback, type) or not any(hasattr(callback, event) for event in EVENTS):
+                raise InputError(f"A callback is an object with some of {', '.join(EVENTS)}; got {callback!r:.80}.")
 
     def describe(self) -> str:
         """The rows, the columns and the first prompts, as the model and the reward will see them."""
@@ -69,125 +66,95 @@ class Trainer:
 
     def train(self) -> list[dict[str, float]]:
         """Runs all steps, writes `final/`, and returns what went to metrics.jsonl. All ranks call it."""
-        rl, history, evaluates = self._rl, [], any(source.eval_tasks for source in self._job.sources)
-
-        def log(metrics: dict[str, float], rows: Sequence[dict[str, Any]] = ()) -> None:
-            history.append(metrics)
-            if self._is_first_rank:
-                self._folder.log(metrics, rows)
-
+        rl, evaluates = self._rl, any(source.eval_tasks for source in self._job.sources)
+        history, shown = list[dict[str, float]](), dict[str, str]()
         with ExitStack() as stack:
-            self._start(stack)
-            if evaluates:
-                log({"step": 0} | self._evaluate())
-            with tqdm(total=rl.steps, unit="step", disable=not self._is_first_rank, smoothing=0.1) as bar:
-                shown: dict[str, str] = {}
-                for step in range(1, rl.steps + 1):
-                    metrics, rows = self._step(step)
-                    if evaluates and (step % rl.eval.every == 0 or step == rl.steps):
-                        metrics |= self._evaluate()
-                        shown["eval"] = f"{metrics['eval/reward']:.3f}"
-                    log(metrics, rows)
-                    shown["reward"] = f"{metrics['reward/mean']:.3f}"
-                    shown["tokens/s"] = f"{metrics['rollout/tokens_per_s']:,.0f}"
-                    bar.set_postfix(shown, refresh=False)
-                    bar.update()
-            self._finish()
+            state = self._start(stack)
+            bar = stack.enter_context(tqdm(total=rl.steps, unit="step", disable=state.rank != 0, smoothing=0.1))
+            for step in range(0 if evaluates else 1, rl.steps + 1):
+                state.step, state.metrics = step, {"step": step}
+                rows = self._step(state) if state.step else []
+                is_last = self._is_last(state)
+                try:
+                    if evaluates and (is_last or state.step % rl.eval.every == 0):
+                        self._evaluate(state)
+                        is_last = self._is_last(state)
+                    if is_last:
+                        self._save(state)
+                finally:
+                    history.append(state.metrics)
+                    if state.rank == 0:
+                        self._folder.log(state.metrics, rows)
+                for label, key, form in PROGRESS:
+                    shown |= {label: format(state.metrics[key], form)} if key in state.metrics else {}
+                bar.set_postfix(shown, refresh=False)
+                bar.update() if state.step else bar.reset()
+                if is_last:
+                    break
+        logger.info("The trained model is in %s", self._folder.final)
         return history
 
-    def _start(self, stack: ExitStack) -> None:
+    def _start(self, stack: ExitStack) -> RunState:
         job, rl, device = self._job, self._rl, self._job.device
         ranks.join(device)
-        self._is_first_rank, self._warned_of_truncation = dist.get_rank() == 0, False
-        if self._is_first_rank:
+        self._warned_of_truncation = False
+        if dist.get_rank() == 0:
             self._folder.start(job.resolved_config())
         if rl.checkpoint.every is not None:
             logger.warning("rl.checkpoint has no effect: this version writes only final/, at the end.")
         if device.type == "cpu":
             keep_freed_memory()
-        torch.manual_seed(rl.seed)  # for weights that the checkpoint lacks
-        dtype = dtype_of(job.deepspeed)
-        model = load_model(job.model, dtype) if isinstance(job.model, str) else language_model(job.model)
-        for parameter in model.parameters():  # not model.to(dtype), which would also round the rotary frequencies
-            parameter.data = parameter.data.to(dtype)
-        model.to(device)
-        is_packed, kind = True, job.engine_class
-        try:
-            check_packed(model)
-        except UnsupportedModel as reason:
-            check_causal(model)
-            is_packed, kind = False, HFRollout if kind is HybridEngineRollout else kind
-            slower = "the 'hf' engine and unpacked batches" if kind is HFRollout else "unpacked batches"
-            logger.warning("Falling back to %s, which are slower, for this model: %s.", slower, reason)
-        policy = Policy(model, rl.sampling.temperature, is_packed)
-        self._engine = build_engine(policy, job.deepspeed, device.type == "cuda" if rl.compile is None else rl.compile)
-        self._start_rollouts(kind, model, stack)
+        self._models = Models(job)
+        self._rollout, self._collector = start_rollouts(job, self._models, stack)
         budget = rl.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS[device.type]
-        self._update = Updater(self._engine, rl, job.batching, budget, device)
+        self._update = Updater(self._models, job.algorithm, job.batching, budget)
+        return RunState(dist.get_rank())
 
-    def _start_rollouts(self, kind: Any, model: Any, stack: ExitStack) -> None:
-        job, rl = self._job, self._rl
-        self._rollout = kind(self._engine, job.tokenizer, rl.rollout, **rl.rollout.options)
-        stack.callback(self._rollout.shutdown)
-        if not isinstance(self._rollout, StreamingEngine):
-            limits = ModelLimits.of(model.config, job.tokenizer, model.generation_config)
-            self._rollout = BatchAdapter(self._rollout, job.tokenizer, limits, rl.rollout, job.device)
-        server, auxiliary = EngineServer(self._rollout), dict[str, Any](rl.auxiliary_models)
-        for name, settings in rl.auxiliary_models.items():
-            if not settings.base_url:
-                path = job.model_path(settings.model)
-                guest = load_model(path, dtype_of(job.deepspeed)).to(job.device)
-                config = RolloutConfig(use_graph_capture=rl.rollout.use_graph_capture, kv_cache_tokens=AUXILIARY_CACHE)
-                auxiliary[name] = EngineServer(build_rollout(config, guest, load_tokenizer(path)), server)
-        options: dict[str, Any] = {"sampling": rl.sampling, "timeout": rl.timeout, "auxiliary_models": auxiliary}
-        shared = [each for source in job.sources for each in (source.workflow, source.remote_reward)]
-        runner = RayRunners(rl.ray, server, shared, **options) if rl.ray else WorkflowRunner(server, **options)
-        self._collector = Collector(rl, job.sources, server, runner)
-        stack.callback(self._collector.close)
-
-    def _step(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        job, rl, version = self._job, self._rl, step - 1
+    def _step(self, state: RunState) -> list[dict[str, Any]]:
+        """Returns the rows for samples.jsonl."""
+        job, rl, version = self._job, self._rl, state.step - 1
         start, work_before = ranks.now(), self._rollout.stats.copy()
-        groups, failed = self._collector.next_step()
+        groups, dropped = self._collector.next_step()
         collected, work = ranks.now(), ranks.exchange([self._rollout.stats - work_before])
-        update = self._update([group.episodes for group in groups], version)
-        self._rollout.sync_weights(step)
+        experiences = [experience for group in groups for episode in group.episodes for experience in episode]
+        state.metrics |= step_metrics(groups, dropped, job.sources, version)
+        self._call("on_rollout", state, experiences)
+        state.metrics |= self._update([group.episodes for group in groups], version)
+        self._rollout.sync_weights(state.step)
         end = ranks.now()
-        metrics = {"step": step} | step_metrics(groups, job.sources, version) | update
-        tokens = metrics["response/length"] * sum(len(group.episodes) for group in groups)
-        metrics |= {
-            "tasks/failed": len(failed),
+        state.metrics |= {
             "time/step": end - start,
             "time/rollout": collected - start,
             "time/train": end - collected,
             "time/flip": self._collector.flip_seconds,
-            "rollout/tokens_per_s": tokens / (collected - start),
+            "rollout/tokens_per_s": sum(len(e.logprobs) for e in experiences) / (collected - start),
             "rollout/decode_steps": max(each["decode_steps"] for each in work),
             "rollout/prefill_tokens": sum(each["prefill_tokens"] for each in work),
         }
-        if metrics["response/truncated"] >= 0.9 and not self._warned_of_truncation:
+        if state.metrics["response/truncated"] >= 0.9 and not self._warned_of_truncation:
             self._warned_of_truncation = True
             logger.warning(
                 "%.0f%% of step %d's responses were cut off at %d tokens. Raise rl.sampling.max_new_tokens if they "
-                "need more room.", 100 * metrics["response/truncated"], step, rl.sampling.max_new_tokens,
+                "need more room.", 100 * state.metrics["response/truncated"], state.step, rl.sampling.max_new_tokens,
             )  # fmt: skip
-        return metrics, list(samples(step, groups[: rl.logged_groups], job.sources, job.vocabulary))
+        self._call("on_step", state)
+        return list(samples(state.step, groups[: rl.logged_groups], job.sources, job.vocabulary))
 
-    def _evaluate(self) -> dict[str, float]:
+    def _evaluate(self, state: RunState) -> None:
         start = ranks.now()
-        return eval_metrics(self._collector.evaluate(), self._job.sources) | {"time/eval": ranks.now() - start}
+        state.metrics |= eval_metrics(self._collector.evaluate(), self._job.sources) | {
+            "time/eval": ranks.now() - start
+        }
+        self._call("on_evaluation", state)
 
-    def _finish(self) -> None:
-        trained, given = self._engine.module.model, self._job.model
-        # ZeRO-3 has emptied the parameters of a model that was passed in; it gets whole ones back.
-        restore = not isinstance(given, str) and any(map(zero.is_sharded, trained.parameters()))
-        model = copy_to_cpu(trained, wanted=self._is_first_rank or restore)
-        if model and self._is_first_rank:
-            save_model(model, self._job.tokenizer, self._folder.final)
-            logger.info("The trained model is in %s", self._folder.final)
-        if model and restore:
-            for name, parameter in model.to(self._job.device).named_parameters(remove_duplicate=False):
-                owner, _, leaf = name.rpartition(".")
-                module = language_model(given).get_submodule(owner)
-                setattr(module, leaf, parameter.requires_grad_(getattr(module, leaf).requires_grad))
-        dist.barrier()
+    def _save(self, state: RunState) -> None:
+        self._models.save(self._folder.final)
+        self._call("on_save", state, self._folder.final)
+
+    def _is_last(self, state: RunState) -> bool:
+        return any(ranks.exchange([state.should_stop or state.step == self._rl.steps]))
+
+    def _call(self, event: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            if hasattr(callback, event):
+                getattr(callback, event)(*arguments)

@@ -1,134 +1,164 @@
-"""From a step's experiences to DeepSpeed updates. Every rank has all experiences, and makes the same plan."""
+"""From a step's experiences to DeepSpeed updates."""
 
-import itertools
+import functools
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..algorithms import clipped_loss, group_advantages
-from ..experience import Experience, episode_reward
-from ..model.layouts import upload
-from ..model.policy import Row
-from ..settings import Settings
+from ..algorithms import losses
+from ..algorithms.advantages import Rollouts, whiten
+from ..experience import Experience
+from .algorithm import Algorithm
 from .deepspeed_config import Batching
-from .packing import plan_micro_batches
+from .engine import optimize
+from .models import Models
+from .step_data import MicroBatch, StepData
 
-# ZeRO needs as many backward passes on every rank. A rank that has run out trains on this, with zero loss.
-_FILLER = Row(np.zeros(3, np.int64), np.array([False, True, True]))
-
-
-@dataclass
-class _MicroBatch:
-    """The tensors have one value for each action."""
-
-    rows: list[Row]
-    advantages: Tensor
-    sampled_logprobs: Tensor  # NaN where there is nothing to compare with
-    is_current: Tensor
-    old_logprobs: Tensor | None = None
-
-
-def _advantages(group: list[list[Experience]], credit: str) -> list[np.ndarray]:
-    """For each sequence, one value an action."""
-    turns = [sum(len(e.turn_lengths) for e in episode) for episode in group]
-    rewards = torch.zeros(len(group), max(turns), dtype=torch.float64)
-    for row, episode in enumerate(group):
-        each = [r for e in episode for r in e.turn_rewards or [0.0] * (len(e.turn_lengths) - 1) + [e.reward or 0.0]]
-        rewards[row, : len(each)] = (
-            math.nan if episode_reward(episode) is None else torch.tensor(each, dtype=torch.float64)
-        )
-    returns = rewards.flip(1).cumsum(1).flip(1)
-    returns = returns if credit == "return_to_go" else returns[:, :1].expand_as(returns)
-    by_turn = group_advantages(returns, torch.arange(max(turns)).expand_as(returns)).numpy()
-    result = []
-    for values, episode in zip(by_turn, group, strict=True):
-        for e in episode:
-            result.append(np.repeat(values[: len(e.turn_lengths)], e.turn_lengths))
-            values = values[len(e.turn_lengths) :]
-    return result
+MEANS = ("logprob_gap", "entropy", "kl", "clip_fraction", "importance/mean", "importance/limited")
 
 
 class Updater:
-    def __init__(self, engine: Any, rl: Settings, batching: Batching, token_budget: int, device: torch.device) -> None:
-        self.engine, self.batching, self.token_budget, self.device = engine, batching, token_budget, device
-        self.rl = rl
+    def __init__(self, models: Models, algorithm: Algorithm, batching: Batching, token_budget: int) -> None:
+        self.models, self.algorithm, self.batching, self.token_budget = models, algorithm, batching, token_budget
+        self.settings, self.device = algorithm.settings, models.device
 
     def __call__(self, groups: Sequence[list[list[Experience]]], version: int) -> dict[str, float]:
-        episodes, self._version = [episode for group in groups for episode in group], version
-        experiences = [experience for episode in episodes for experience in episode]
-        advantages = [a for group in groups for a in _advantages(group, self.rl.algorithm.turn_credit)]
-        bounds = [0, *itertools.accumulate(map(len, episodes))][:: self.batching.update]
-        shares = [slice(*pair) for pair in itertools.pairwise(bounds)]
-        updates = [self._micro_batches(experiences[share], advantages[share]) for share in shares]
-        self._totals = torch.zeros(3, dtype=torch.float64, device=self.device)  # loss, gap, tokens in the gap
-        with torch.no_grad():  # the first update reads its old log-probabilities off its own forward pass
-            for batch in itertools.chain(*updates[1:]):
-                batch.old_logprobs = self._observe(batch, self.engine(batch.rows, self.device))
-        learning_rate = self.engine.get_lr()[0]
-        norms = [
-            self._update(batches, sum(len(e.logprobs) for e in experiences[share]))
-            for batches, share in zip(updates, shares, strict=True)
-        ]
-        dist.all_reduce(self._totals)
-        loss, gap, compared = self._totals.tolist()
+        s, data = self.settings, StepData(groups, version, self.device)
+        self._data, self._sums = data, torch.zeros(1 + len(MEANS), 2, dtype=torch.float64, device=self.device)
+        rollouts = data.rollouts(s, self.algorithm.max_new_tokens)
+        is_cut = torch.tensor([s.mask_truncated and episode[-1].finish_reason == "length" for episode in data.episodes])
+        counts = ~is_cut[data.episode]
+        has_signal = counts if s.advantage == "teacher" else counts & ~rollouts.rewards.isnan()[data.episode]
+
+        metrics, reference = self._consult_models(rollouts)
+        advantages = self.algorithm.advantages(rollouts)
+        # Each update's actions, and their weights in its loss.
+        updates = [data.episode // self.batching.update == i for i in range(len(data.episodes) // self.batching.update)]
+        weights = torch.zeros(data.actions, dtype=torch.float64)
+        for own in updates:
+            weights[own] = losses.average_weights(
+                data.episode[own], counts[own], s.average, self.algorithm.max_new_tokens
+            )
+
+        if rollouts.values is not None:
+            metrics |= self._train_critic(updates, weights * has_signal, rollouts.values, advantages + rollouts.values)
+        advantages = whiten(advantages, has_signal) if s.whiten else advantages
+        signal = data.groups[data.episode[(advantages != 0) & counts]].unique()
+        metrics |= {"groups/no_signal": 1 - len(signal) / len(groups), "lr": self.models.policy.get_lr()[0]}
+
+        kept = counts & (advantages != 0) if self.algorithm.skips_zero_advantage else counts
+        known = {"advantages": advantages, "sampled_logprobs": data.sampled_logprobs, "reference_logprobs": reference}
+        is_warming_up = rollouts.values is not None and version < s.critic.warmup_steps
+        norm = self._train_policy([] if is_warming_up else updates, kept, weights, known, rollouts.old_logprobs)
+
+        dist.all_reduce(self._sums)
+        (loss, _), *sums = self._sums.tolist()
+        means = {name: total / count if count else math.nan for name, (total, count) in zip(MEANS, sums, strict=True)}
+        if reference is None:
+            del means["kl"]
+        return {"loss": loss / (len(updates) * s.epochs), "grad_norm": norm} | means | metrics
+
+    def _plan(self, is_wanted: Tensor, is_packed: bool, at_least_one: bool = False) -> list[MicroBatch]:
+        data = self._data
+        chosen = data.sequences_with(is_wanted)
+        if at_least_one and not data.is_current[is_wanted].any():  # so that logprob_gap is measured
+            chosen = sorted({*chosen, *data.sequences_with(data.is_current)[:1]})
+        return data.micro_batches(chosen, self.token_budget, self.batching.micro_batch, is_packed)
+
+    @torch.no_grad()
+    def _evaluate(self, model: Callable[..., Tensor], is_packed: bool) -> Tensor:
+        """A model's first result for every action, on every rank."""
+        data = self._data
+        results = data.on_device(torch.zeros(data.actions))
+        for batch in self._plan(torch.ones(data.actions, dtype=torch.bool), is_packed):
+            results[batch.places] = model(batch.rows, self.device)[0]
+        dist.all_reduce(results)
+        return results[: data.actions].cpu().double()
+
+    def _consult_models(self, rollouts: Rollouts) -> tuple[dict[str, float], Tensor | None]:
+        """Fills in what the advantage needs. Returns metrics, and the reference's log-probabilities."""
+        s, models, metrics = self.settings, self.models, {}
+        reference = self._evaluate(models.reference, models.is_packed) if models.reference else None
+        if models.teacher or (reference is not None and s.kl_in == "reward"):
+            old = rollouts.old_logprobs = self._evaluate(models.policy, models.is_packed)
+            if models.teacher:
+                rollouts.teacher_logprobs = self._evaluate(models.teacher, models.teacher_is_packed)
+                metrics["kl/teacher"] = float((old - rollouts.teacher_logprobs).mean())
+            if reference is not None and s.kl_in == "reward":
+                penalty = losses.kl(old, reference, s)
+                rollouts.action_rewards -= s.kl_coef * penalty
+                rollouts.rewards.index_add_(0, rollouts.episode, penalty, alpha=-s.kl_coef)
+                metrics["kl"] = float(penalty.mean())
+        if models.critic:
+            rollouts.values = self._evaluate(models.critic, models.critic.module.is_packed)
+        return metrics, reference
+
+    def _train_critic(
+        self, updates: list[Tensor], weights: Tensor, values: Tensor, returns: Tensor
+    ) -> dict[str, float]:
+        critic, clip = self.models.critic, self.settings.critic.value_clip
+        weight, old, target = map(self._data.on_device, (weights, values, returns))
+
+        def loss(batch: MicroBatch) -> Tensor:
+            new = critic(batch.rows, self.device)[0]
+            return (weight[batch.places] * losses.value_loss(new, old[batch.places], target[batch.places], clip)).sum()
+
+        plans = [self._plan(own & (weights != 0), critic.module.is_packed) for own in updates] * self.settings.epochs
+        norms = [optimize(critic, [functools.partial(loss, batch) for batch in plan]) for plan in plans]
         return {
-            "loss": loss / len(updates),
-            "grad_norm": statistics.fmean(norms),
-            "lr": learning_rate,
-            "logprob_gap": gap / compared if compared else math.nan,
+            "value/mean": float(values[weights != 0].mean()),
+            "value/error": float((returns - values)[weights != 0].square().mean()),
+            "value/grad_norm": statistics.fmean(norms),
         }
 
-    def _micro_batches(self, experiences: Sequence[Experience], advantages: list[np.ndarray]) -> list[_MicroBatch]:
-        acted = [i for i, experience in enumerate(experiences) if experience.logprobs]
-        # A zero advantage gives a zero gradient. One row always runs, so that logprob_gap is measured.
-        kept = [i for i in acted if advantages[i].any()] or acted[:1]
-        rows = [Row(np.array(experiences[i].tokens), np.array(experiences[i].action_mask)) for i in kept]
-        groups = [list(g) for _, g in itertools.groupby(range(len(kept)), lambda i: experiences[kept[i]].id[:2])]
-        inputs = [row.tokens[:-1] for row in rows]
-        max_rows = self.batching.micro_batch
-        if inputs and not self.engine.module.is_packed:  # every row is as long as the longest
-            max_rows = min(max_rows or len(rows), max(1, self.token_budget // max(map(len, inputs))))
-        plan = plan_micro_batches(inputs, groups, self.token_budget, dist.get_world_size(), max_rows)
-        batches = []
-        for members in plan[dist.get_rank()]:
-            sampled = [np.array(experiences[kept[i]].logprobs) for i in members] or [np.full(2, np.nan)]
-            per_action = [advantages[kept[i]] for i in members] or [np.zeros(2)]
-            current = [np.array(experiences[kept[i]].versions) == self._version for i in members] or [np.zeros(2)]
-            tensors = (upload(np.concatenate(x), self.device, torch.float32) for x in (per_action, sampled, current))
-            batches.append(_MicroBatch([rows[i] for i in members] or [_FILLER], *tensors))
-        return batches
+    def _train_policy(
+        self, updates: list[Tensor], kept: Tensor, weights: Tensor, known: dict[str, Any], old_logprobs: Tensor | None
+    ) -> float:
+        """Returns the mean norm of the gradients. Without updates it only measures."""
+        data, policy, is_packed = self._data, self.models.policy, self.models.is_packed
+        known = {name: data.on_device(values) for name, values in known.items() if values is not None}
+        old = data.on_device(torch.zeros(data.actions) if old_logprobs is None else old_logprobs)
+        is_real, is_current = data.on_device(torch.ones(data.actions)), data.on_device(data.is_current)
 
-    def _observe(self, batch: _MicroBatch, logprobs: Tensor) -> Tensor:
-        """Compares the trainer's log-probabilities before any update with the sampler's, and returns them."""
-        known = ~batch.sampled_logprobs.isnan() & batch.is_current.bool()
-        self._totals[1] += torch.where(known, (logprobs - batch.sampled_logprobs).abs(), 0).sum()
-        self._totals[2] += known.sum()
-        return logprobs
+        def forward(batch: MicroBatch, is_untrained: bool) -> losses.Actions:
+            logprobs, entropy = policy(batch.rows, self.device)
+            if is_untrained:
+                old[batch.places] = logprobs.detach()
+            own = {name: values[batch.places] for name, values in known.items()}
+            own |= {"sequence": batch.sequence, "entropy": entropy}
+            return losses.Actions(self.settings, logprobs, old[batch.places], **own)
 
-    def _update(self, batches: list[_MicroBatch], actions: int) -> float:
-        """One optimizer step on the mean loss over `actions`, skipped ones included. Returns the gradient's norm."""
-        engine = self.engine
-        for batch in batches:
-            engine.set_gradient_accumulation_boundary(batch is batches[-1])
-            logprobs = engine(batch.rows, self.device)
-            old = self._observe(batch, logprobs.detach()) if batch.old_logprobs is None else batch.old_logprobs
-            losses = clipped_loss(logprobs, old, batch.advantages)
-            if self.rl.max_staleness:  # the sampler correction
-                losses = losses * (old - batch.sampled_logprobs).nan_to_num(0).exp().clamp(max=2)
-            loss = losses.sum() / max(actions, 1)
-            self._totals[0] += loss.detach()
-            engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
-        norm = None
-        if not engine.zero_optimization_stage():  # DeepSpeed reports no norm there
-            gradients = [p.grad.float() for p in engine.module.parameters() if p.grad is not None]
-            norm = torch.nn.utils.get_total_norm(gradients) / getattr(engine.optimizer, "cur_scale", 1)
-        engine.step()
-        norm = engine.get_global_grad_norm() if norm is None else norm
-        return math.nan if norm is None else float(norm)
+        def loss(batch: MicroBatch, weight: Tensor, is_untrained: bool) -> Tensor:
+            actions = forward(batch, is_untrained)
+            total = (weight[batch.places] * losses.policy_loss(actions, self.algorithm.objective)).sum()
+            self._sums[0, 0] += total.detach()
+            self._measure(actions, is_real[batch.places], is_current[batch.places])
+            return total
+
+        plans = [self._plan(own & kept, is_packed, at_least_one=i == 0) for i, own in enumerate(updates)]
+        with torch.no_grad():
+            for batch in [] if updates else self._plan(torch.zeros_like(kept), is_packed, at_least_one=True):
+                self._measure(forward(batch, True), is_real[batch.places], is_current[batch.places])
+            # The first update reads its old log-probabilities off its own forward pass.
+            for batch in (batch for plan in plans[1:] for batch in plan if old_logprobs is None):
+                forward(batch, is_untrained=True)
+        norms = []
+        for i, (own, plan) in enumerate([*zip(updates, plans, strict=True)] * self.settings.epochs):
+            weight = data.on_device(weights * own)
+            norms.append(optimize(policy, [functools.partial(loss, batch, weight, i == 0) for batch in plan]))
+        return statistics.fmean(norms or [0.0])
+
+    @torch.no_grad()
+    def _measure(self, a: losses.Actions, is_real: Tensor, is_current: Tensor) -> None:
+        """Adds to the sums and counts behind MEANS. Nothing here waits for the device."""
+        assert a.sampled_logprobs is not None and a.entropy is not None
+        gap, (ratio, limited) = (a.old_logprobs - a.sampled_logprobs).abs(), losses.importance(a)
+        kl = losses.kl(a.logprobs, a.logprobs if a.reference_logprobs is None else a.reference_logprobs, self.settings)
+        values = torch.stack([gap, a.entropy, kl, losses.is_clipped(a).float(), ratio, (ratio != limited).float()])
+        counts = torch.stack([is_current * ~a.sampled_logprobs.isnan(), *[is_real] * (len(MEANS) - 1)])
+        self._sums[1:] += torch.stack((torch.where(counts > 0, values, 0).sum(1), counts.sum(1)), 1)

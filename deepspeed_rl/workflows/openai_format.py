@@ -51,7 +51,7 @@ class Call(BaseModel):
         sampling = model.narrowed(self.max_completion_tokens or self.max_tokens, self.stop or ())
         asked = {key: value for key in ("temperature", "top_p") if (value := getattr(self, key)) is not None}
         if not is_policy:
-            sampling = replace(sampling, **asked)  # type: ignore[arg-type]
+            sampling = replace(sampling, **asked)
         for key in (key for key, value in asked.items() if value != getattr(sampling, key)):
             warn_once(f"The endpoint ignores a call's {key}: only rl.sampling decides how the policy is sampled.")
         for key in filter((self.model_extra or {}).get, UNHEEDED):
@@ -134,7 +134,7 @@ class _Message(BaseModel):
 
     def for_template(self) -> Json:
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
-        message = self.model_dump(exclude_none=True) | {
+        message: Json = self.model_dump(exclude_none=True) | {
             "role": self.role.replace("developer", "system"),
             "content": text,
         }

@@ -85,7 +85,7 @@ class Relay:
             self._loop.call_soon_threadsafe(self._calls.put_nowait, call)
 
         def pass_on_cancel(_: Any) -> None:
-            if future.cancelled() and self._waiting.pop(call.id, None):
+            if future.cancelled() and self._waiting.pop(call.id, None) is not None:
                 send(Call(call.id, model, "cancel", ()))
 
         send(call)

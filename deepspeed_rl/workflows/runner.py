@@ -178,7 +178,7 @@ class WorkflowRunner:
         return [as_episode(result, run_id, version) for result, run_id in zip(results, ids, strict=True)]
 
     async def _call_workflow(self, task: Task, handle: ModelHandle) -> Any:
-        kind = SingleTurn() if task.workflow is None else task.workflow
+        kind: Any = SingleTurn() if task.workflow is None else task.workflow
         check_workflow(kind)
         workflow, strand, spare = kind, Strand(), []
         if isinstance(kind, EnvWorkflow):

@@ -50,7 +50,7 @@ for dtype, vocab, transform in (torch.bfloat16, 151936, (1.0, 0.0, 1.0)), (torch
     logits = torch.zeros(8, vocab, dtype=dtype)
     sampler.sample_triton(logits, ints, ints, floats, ints, floats, torch.zeros(8, 8, dtype=torch.int64))
     logprobs.pick_triton(logits, ints, transform)
-    logprobs.pick_backward_triton(logits, ints, floats, floats, transform)
+    logprobs.pick_backward_triton(logits, ints, floats, floats, floats, floats, transform)
 
 for width in 1, 512:  # Triton makes a constant of an argument that is 1
     ids = torch.zeros(8, width, dtype=torch.int64)

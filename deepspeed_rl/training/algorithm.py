@@ -1,0 +1,52 @@
+"""An algorithm's settings, with their defaults decided and the functions that they name."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from ..algorithms import losses
+from ..algorithms.advantages import ADVANTAGES, Rollouts
+from ..algorithms.settings import AlgorithmSettings
+from ..errors import InputError
+from ..plugins import load_object
+from ..settings import Settings
+
+
+class Algorithm:
+    def __init__(self, rl: Settings, folder: Path) -> None:
+        correction = rl.algorithm.correction or ("token" if rl.max_staleness else "none")
+        self.settings: AlgorithmSettings = replace(rl.algorithm, correction=correction)
+        self.max_new_tokens = rl.sampling.max_new_tokens
+        name, loss = self.settings.advantage, self.settings.loss
+        self._advantage = ADVANTAGES.get(name) or load_object(name, folder, "rl.algorithm.advantage")
+        self._loss = losses.LOSSES.get(loss) or load_object(loss, folder, "rl.algorithm.loss")
+
+    @property
+    def skips_zero_advantage(self) -> bool:
+        s = self.settings
+        return s.loss in losses.LOSSES and not s.entropy_coef and not (s.kl_coef and s.kl_in == "loss")
+
+    def advantages(self, rollouts: Rollouts) -> Tensor:
+        """One for each action."""
+        result, episodes, actions = self._advantage(rollouts), len(rollouts.rewards), len(rollouts.episode)
+        if not isinstance(result, Tensor) or result.shape not in ((episodes,), (actions,)):
+            raise InputError(
+                f"The advantage {self.settings.advantage} must return a tensor with one value for each of the "
+                f"{episodes} episodes or {actions} actions; got {getattr(result, 'shape', result)!r:.80}."
+            )
+        result = (result[rollouts.episode] if len(result) == episodes else result).detach().double()
+        if self.settings.advantage != "teacher":
+            result = result.masked_fill(rollouts.rewards.isnan()[rollouts.episode], 0)
+        if not result.isfinite().all():
+            raise InputError(f"The advantage {self.settings.advantage} gave a value that is not finite.")
+        return result
+
+    def objective(self, actions: losses.Actions) -> Tensor:
+        result = self._loss(actions)
+        if not isinstance(result, Tensor) or result.shape != actions.logprobs.shape or not result.requires_grad:
+            raise InputError(
+                f"The loss {self.settings.loss} must return one value for each action, computed from `logprobs`; "
+                f"got {getattr(result, 'shape', result)!r:.80}. The trainer does the averaging."
+            )
+        return result

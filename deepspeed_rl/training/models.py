@@ -1,0 +1,115 @@
+"""The models of a run. Beside the policy, each is loaded only if the algorithm needs it."""
+
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..model import lora, zero
+from ..model.compatibility import UnsupportedModel, check_causal, check_packed
+from ..model.loading import copy_to_cpu, load_model, save_model
+from ..model.policy import ActionModel, Critic, Policy, Row
+from ..model.twin import language_model
+from ..rollout.hf import HFRollout
+from ..rollout.hybrid import HybridEngineRollout
+from .deepspeed_config import dtype_of
+from .engine import build_engine
+
+if TYPE_CHECKING:
+    from .job import Job
+
+logger = logging.getLogger(__name__)
+
+
+class Models:
+    """`policy` and `critic` are DeepSpeed engines. All four take `(rows, device)`, on all ranks together."""
+
+    def __init__(self, job: "Job") -> None:
+        rl, algorithm = job.config.rl, job.config.rl.algorithm
+        self._job, self.device = job, job.device
+        torch.manual_seed(rl.seed)  # for adapters, and weights that the checkpoint lacks
+        model = self._holder = self._load(job.model)
+        self.critic: Any = None
+        self.reference: Callable[..., Tensor] | None = None
+        self.teacher, self.teacher_is_packed = None, True
+
+        if algorithm.advantage == "gae":
+            critic = (
+                self._load(job.model_path(algorithm.critic.model)) if algorithm.critic.model else copy.deepcopy(model)
+            )
+            if rl.lora:
+                lora.add_adapter(critic, rl.lora, None, with_reference=False)
+            self.critic = self._engine(Critic(critic, _can_pack(critic, "the critic")), job.critic_deepspeed)
+        if algorithm.teacher:
+            teacher = self._load(job.model_path(algorithm.teacher)).requires_grad_(False)
+            self.teacher_is_packed = _can_pack(teacher, "the teacher")
+            self.teacher = self._engine(self._as_policy(teacher, self.teacher_is_packed), job.deepspeed)
+        if rl.lora:
+            trained = rl.lora.adapter and job.model_path(rl.lora.adapter)
+            self._holder = lora.add_adapter(model, rl.lora, trained, with_reference=bool(algorithm.kl_coef))
+
+        is_hybrid = job.engine_class is HybridEngineRollout
+        self.is_packed = _can_pack(model, "this model", "the 'hf' engine and " * is_hybrid)
+        self.rollout_class = HFRollout if is_hybrid and not self.is_packed else job.engine_class
+        if algorithm.kl_coef and rl.lora:
+            self.reference = self._without_training
+        elif algorithm.kl_coef:
+            frozen = copy.deepcopy(model).requires_grad_(False)
+            self.reference = self._engine(self._as_policy(frozen, self.is_packed), job.deepspeed)
+        self.policy = self._engine(self._as_policy(model, self.is_packed), job.deepspeed)
+
+    def save(self, folder: Path) -> None:
+        """All ranks call this. ZeRO-3 has emptied the parameters of a model that was passed in; it gets them back."""
+        job, model, is_first_rank = self._job, language_model(self._holder), dist.get_rank() == 0
+        restore = not isinstance(job.model, str) and any(map(zero.is_sharded, model.parameters()))
+        whole = copy_to_cpu(self._holder, wanted=is_first_rank or restore)
+        copies: dict[Tensor, Tensor] = {}
+        for name, parameter in language_model(whole).named_parameters(remove_duplicate=False) if restore else ():
+            owner, _, leaf = name.rpartition(".")
+            module = model.get_submodule(owner)
+            if parameter not in copies:  # tied weights stay tied
+                needs_grad = getattr(module, leaf).requires_grad
+                copies[parameter] = torch.nn.Parameter(parameter.to(self.device, copy=True), needs_grad)
+            setattr(module, leaf, copies[parameter])
+        if is_first_rank:
+            is_merged = job.config.rl.lora and job.config.rl.lora.merge
+            save_model(whole.merge_and_unload() if is_merged else whole, job.tokenizer, folder)
+        dist.barrier()
+
+    def _load(self, source: Any) -> PreTrainedModel:
+        dtype = dtype_of(self._job.deepspeed)
+        model = load_model(source, dtype) if isinstance(source, str) else language_model(source)
+        for parameter in model.parameters():  # not model.to(dtype), which would also round the rotary frequencies
+            parameter.data = parameter.data.to(dtype)
+        return model.to(self.device)
+
+    def _as_policy(self, model: PreTrainedModel, is_packed: bool) -> Policy:
+        rl = self._job.config.rl
+        return Policy(model, rl.sampling.temperature, is_packed, rl.rollout.fp32_head)
+
+    def _engine(self, module: ActionModel, config: dict[str, Any]) -> Any:
+        rl = self._job.config.rl
+        compiled = self.device.type == "cuda" if rl.compile is None else rl.compile
+        checkpointed = rl.activation_checkpointing
+        checkpointed = "activation_checkpointing" in config if checkpointed is None else checkpointed
+        return build_engine(module, config, compiled, checkpointed)
+
+    def _without_training(self, rows: Sequence[Row], device: torch.device) -> Tensor:
+        with lora.as_reference(self.policy.module.model):
+            return self.policy(rows, device)
+
+
+def _can_pack(model: PreTrainedModel, name: str, also: str = "") -> bool:
+    try:
+        check_packed(model)
+    except UnsupportedModel as reason:
+        check_causal(model)
+        logger.warning("Falling back to %sunpacked batches, which are slower, for %s: %s.", also, name, reason)
+        return False
+    return True

@@ -1,0 +1,91 @@
+"""A step's experiences as flat tensors, one value an action, and as micro-batches that point into them."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..algorithms.advantages import Rollouts, overlong_penalty
+from ..algorithms.settings import AlgorithmSettings
+from ..experience import Experience, episode_reward
+from ..model.layouts import upload
+from ..model.policy import Row
+from .packing import plan_micro_batches
+
+# ZeRO needs as many passes on every rank. A rank that has run out computes this, with a weight of zero.
+FILLER = Row(np.zeros(3, np.int64), np.array([False, True, True]))
+FILLER_ACTIONS = 2
+
+
+class MicroBatch(NamedTuple):
+    rows: list[Row]
+    places: Tensor  # of its actions among the step's; the filler's lie after those
+    sequence: Tensor  # each action's row
+
+
+def _flat(parts: Iterable[Sequence[float] | np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.zeros(0), *parts]))
+
+
+class StepData:
+    """Every rank has all of it, and makes the same plans."""
+
+    def __init__(self, groups: Sequence[list[list[Experience]]], version: int, device: torch.device) -> None:
+        self.device, self.episodes = device, [episode for group in groups for episode in group]
+        self.groups = torch.tensor([i for i, group in enumerate(groups) for _ in group])
+        self.sequences = [experience for episode in self.episodes for experience in episode]
+        self.episode_of = [i for i, episode in enumerate(self.episodes) for _ in episode]
+        self.starts = [0, *itertools.accumulate(len(e.logprobs) for e in self.sequences)]
+        self.actions = self.starts[-1]
+        self.episode = torch.from_numpy(np.repeat(self.episode_of, np.diff(self.starts)))
+        self.sampled_logprobs = _flat(e.logprobs for e in self.sequences)
+        self.is_current = _flat(e.versions for e in self.sequences) == version
+
+    def rollouts(self, settings: AlgorithmSettings, max_new_tokens: int) -> Rollouts:
+        rewards, turns, action_rewards = [], [], []
+        for episode in self.episodes:
+            lengths = np.array([length for e in episode for length in e.turn_lengths])
+            by_turn = [r for e in episode for r in e.turn_rewards or [0] * (len(e.turn_lengths) - 1) + [e.reward or 0]]
+            buffer = settings.overlong_buffer or max(1, max_new_tokens // 5)
+            penalty = settings.overlong_penalty * overlong_penalty(int(lengths.max()), max_new_tokens, buffer)
+            reward, by_action = episode_reward(episode), np.zeros(lengths.sum())
+            by_turn[-1] += penalty
+            if len(by_action):
+                np.add.at(by_action, (lengths.cumsum() - 1).clip(0), by_turn)
+            rewards.append(math.nan if reward is None else reward + penalty)
+            turns.append(np.repeat(np.arange(len(lengths)), lengths))
+            action_rewards.append(by_action)
+        return Rollouts(
+            settings, _flat([rewards]), self.groups, self.episode, _flat(turns).long(), _flat(action_rewards)
+        )
+
+    def sequences_with(self, is_wanted: Tensor) -> list[int]:
+        """Those that have at least one of these actions."""
+        before = np.concatenate(([0], is_wanted.numpy().cumsum()))
+        return np.flatnonzero(np.diff(before[self.starts])).tolist()
+
+    def on_device(self, values: Tensor) -> Tensor:
+        """With zeros for the filler."""
+        return upload(torch.cat((values, values.new_zeros(FILLER_ACTIONS))), self.device, torch.float32)
+
+    def micro_batches(self, chosen: list[int], budget: int, max_rows: int | None, is_packed: bool) -> list[MicroBatch]:
+        """This rank's share of these sequences."""
+        rows = [Row(np.array(self.sequences[i].tokens), np.array(self.sequences[i].action_mask)) for i in chosen]
+        group_of = self.groups[[self.episode_of[i] for i in chosen]].tolist()
+        groups = [list(group) for _, group in itertools.groupby(range(len(chosen)), group_of.__getitem__)]
+        inputs = [row.tokens[:-1] for row in rows]
+        if inputs and not is_packed:  # every row is as long as the longest
+            max_rows = min(max_rows or len(rows), max(1, budget // max(map(len, inputs))))
+        batches = []
+        for members in plan_micro_batches(inputs, groups, budget, dist.get_world_size(), max_rows)[dist.get_rank()]:
+            places = [np.arange(self.starts[chosen[i]], self.starts[chosen[i] + 1]) for i in members]
+            places = places or [self.actions + np.arange(FILLER_ACTIONS)]
+            sequence = np.repeat(np.arange(len(places)), [len(each) for each in places])
+            tensors = upload(np.concatenate(places), self.device), upload(sequence, self.device)
+            batches.append(MicroBatch([rows[i] for i in members] or [FILLER], *tensors))
+        return batches
