@@ -1,55 +1,48 @@
 """Reinforcement learning for language models on DeepSpeed, with one copy of the weights."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from .buffer.async_engine import AsyncEngine
-from .buffer.replay import BoundedReplayBuffer, VersionedReplayBuffer
-from .buffer.versions import VersionManager
-from .experience import Experience, Task
-from .rollout import (
-    Completion,
-    HybridEngineRollout,
-    RolloutBatch,
-    RolloutConfig,
-    RolloutEngine,
-    RolloutRequest,
-    SamplingConfig,
-    build_rollout,
-)
-from .training.callbacks import Callback
-from .workflows.results import Status
-from .workflows.runner import WorkflowRunner
-from .workflows.workflow import Workflow
-
 if TYPE_CHECKING:
+    from .buffer.async_engine import AsyncEngine
+    from .buffer.replay import BoundedReplayBuffer, VersionedReplayBuffer
+    from .buffer.versions import VersionManager
+    from .experience import Experience, Task
+    from .rollout import (
+        Completion,
+        HybridEngineRollout,
+        RolloutBatch,
+        RolloutConfig,
+        RolloutEngine,
+        RolloutRequest,
+        SamplingConfig,
+        build_rollout,
+    )
+    from .training.callbacks import Callback
     from .training.trainer import Trainer
+    from .workflows.results import Status
+    from .workflows.runner import WorkflowRunner
+    from .workflows.workflow import Workflow
 
 __all__ = [
-    "AsyncEngine",
-    "BoundedReplayBuffer",
-    "Callback",
-    "Completion",
-    "Experience",
-    "HybridEngineRollout",
-    "RolloutBatch",
-    "RolloutConfig",
-    "RolloutEngine",
-    "RolloutRequest",
-    "SamplingConfig",
-    "Status",
-    "Task",
-    "Trainer",
-    "VersionManager",
-    "VersionedReplayBuffer",
-    "Workflow",
-    "WorkflowRunner",
-    "build_rollout",
-]
+    "AsyncEngine", "BoundedReplayBuffer", "Callback", "Completion", "Experience", "HybridEngineRollout", "RolloutBatch",
+    "RolloutConfig", "RolloutEngine", "RolloutRequest", "SamplingConfig", "Status", "Task", "Trainer", "VersionManager",
+    "VersionedReplayBuffer", "Workflow", "WorkflowRunner", "build_rollout",
+]  # fmt: skip
+
+# Lightest first. transformers and DeepSpeed take seconds to import, and a reward's worker or a buffer needs neither.
+_HOMES = (
+    "experience", "buffer.versions", "buffer.replay", "training.callbacks", "workflows.results", "rollout",
+    "workflows.workflow", "workflows.runner", "buffer.async_engine", "training.trainer",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Trainer":  # importing DeepSpeed takes seconds, and a rollout engine does not need it
-        from .training.trainer import Trainer
-
-        return Trainer
+    for home in _HOMES if name in __all__ else ():
+        if name in vars(module := importlib.import_module(f".{home}", __name__)):
+            return vars(module)[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

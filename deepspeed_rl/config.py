@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import os
+import re
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 import pydantic
@@ -48,8 +50,8 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     try:
         settings = pydantic.TypeAdapter(Settings).validate_json(json.dumps(rl), strict=True)
     except pydantic.ValidationError as errors:
-        error = errors.errors()[0]
-        key = ".".join(map(str, ("rl", *error["loc"])))
+        error = max(errors.errors(), key=lambda each: len(each["loc"]))  # of a union, the option that came closest
+        key = ".".join(part for part in ("rl", *map(str, error["loc"])) if not re.search(r"\[|Settings$|^str$", part))
         problem = error.get("ctx", {}).get("error") or f"{error['msg'].lower()}; got {json.dumps(error['input'])}"
         raise InputError(f"{key}: {problem}.") from None
     settings.check()
@@ -75,8 +77,11 @@ def _check_sections(value: Any, kind: Any, key: str) -> None:
     elif typing.get_origin(kind) in (list, dict) and isinstance(value, list | dict):
         for name, each in value.items() if isinstance(value, dict) else enumerate(value):
             _check_sections(each, inner[-1], f"{key}.{name}")
-    elif inner[1:] == (type(None),) and value is not None:
-        _check_sections(value, inner[0], key)
+    elif value is not None and typing.get_origin(kind) in (typing.Union, UnionType):
+        options = [option for option in inner if option is not type(None)]
+        for option in options:
+            if len(options) == 1 or isinstance(value, dict if dataclasses.is_dataclass(option) else list):
+                _check_sections(value, option, key)
 
 
 def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -18,11 +18,13 @@ class Task:
     columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns
     workflow: Any = None  # a Workflow class or instance, or a function of (task, model); None is a single turn
     workflow_args: dict[str, Any] = field(default_factory=dict)  # keywords of the class
-    reward: Callable[..., Any] | None = None  # scores the episodes that the workflow leaves without a reward
+    reward: Any = None  # as rl.reward; it scores the episodes that the workflow leaves without one
     batch_id: int = 0
     task_id: int = 0
     seed: int | None = None  # None: derived from the two ids
     is_eval: bool = False
+    stored_answer: Any = None  # as the file has it, for users' functions; `answer` has a number as text
+    chat_template_args: dict[str, Any] = field(default_factory=dict)
     prompt_ids: list[int] = field(default_factory=list)  # empty: not tokenized yet
     source: str = ""  # file and line, for messages
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +23,18 @@ def find_file(name: str, folder: Path, key: str) -> Path:
             return candidate
     places = " or ".join(dict.fromkeys(str(candidate.absolute()) for candidate in (path, folder / path)))
     raise InputError(f"{key}: there is no file at {places}. Check the path.")
+
+
+def model_path(name: str | os.PathLike[str], folder: Path) -> str:
+    """As `find_file`. What is in neither place may be a name on the Hub."""
+    return str(folder / name if (folder / name).is_dir() and not Path(name).is_dir() else name)
+
+
+def api_key(variable: str | None, url: str | None) -> str | None:
+    """Never OPENAI_API_KEY unasked: it would go to whatever host the URL names."""
+    if variable and variable not in os.environ:
+        raise InputError(f"The key for {url} should be in the variable {variable}. Set it.")
+    return os.environ[variable] if variable else None
 
 
 def is_import_path(spec: str) -> bool:

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .algorithms.settings import AlgorithmSettings
-from .data import DataSettings
+from .data.settings import DataSettings
 from .errors import InputError
 from .model.lora import LoraSettings
+from .rewards.reward import RewardSettings
 from .rollout import RolloutConfig, SamplingConfig
 from .workflows.clients import AuxiliarySettings
 from .workflows.environment import EnvSettings
@@ -16,53 +17,55 @@ from .workflows.runner import TIMEOUT_SECONDS
 
 @dataclass
 class EvalSettings:
-    every: int = 50
+    every: int = 50  # steps; step 0 and the last are always evaluated
 
 
 @dataclass
 class CheckpointSettings:
-    every: int | None = None
+    every: int | None = None  # accepted, with a warning that it has no effect
 
 
 @dataclass(kw_only=True)
 class TaskSettings:
     data: DataSettings = field(default_factory=DataSettings)
-    env: EnvSettings | None = None
-    reward: str | None = None  # None: last_number, unless a workflow or an environment gives the rewards
-    workflow: str | None = None
-    workflow_args: dict[str, Any] = field(default_factory=dict)
-    tools: list[str] = field(default_factory=list)
+    env: EnvSettings | None = None  # an environment, in place of data and reward
+    reward: str | list[str | RewardSettings] | None = None  # None: last_number, or boxed for answers in LaTeX
+    workflow: str | None = None  # "file.py:name" of a class or a function
+    workflow_args: dict[str, Any] = field(default_factory=dict)  # its keywords, or the limits of a run with tools
+    tools: list[str] = field(default_factory=list)  # "file.py:function" of each
 
 
 @dataclass(kw_only=True)
 class SourceSettings(TaskSettings):
-    name: str = ""
-    weight: float = 1.0
+    name: str = ""  # for its metrics
+    weight: float = 1.0  # its share of the groups
 
 
 @dataclass(kw_only=True)
 class Settings(TaskSettings):
+    model: str | None = None  # a folder, or a name on the Hugging Face Hub
+    output_dir: str = "runs/default"  # the run's folder
+    steps: int = 100  # rollouts, each followed by its update
+    seed: int = 0  # fixes the order of tasks and every sample, on any number of ranks
+    prompts_per_step: int = 8  # groups a step, over all ranks; it need not divide by their number
     sampling: SamplingConfig
     rollout: RolloutConfig
-    model: str | None = None
-    output_dir: str = "runs/default"
-    steps: int = 100
-    seed: int = 0
-    prompts_per_step: int = 8
-    sources: list[SourceSettings] = field(default_factory=list)
-    timeout: float | None = TIMEOUT_SECONDS
-    auxiliary_models: dict[str, AuxiliarySettings] = field(default_factory=dict)
     algorithm: AlgorithmSettings = field(default_factory=AlgorithmSettings)
-    micro_batch_tokens: int | None = None
-    compile: bool | None = None
-    activation_checkpointing: bool | None = None  # None: if DeepSpeed's block of that name is there
-    fp32_head: bool = False
     lora: LoraSettings | None = None
-    logged_groups: int = 2
+    sources: list[SourceSettings] = field(default_factory=list)  # each with the six keys from data to tools
+    auxiliary_models: dict[str, AuxiliarySettings] = field(default_factory=dict)  # by name, for workflows
+    timeout: float | None = TIMEOUT_SECONDS  # seconds of a workflow's own time
+    reward_timeout: float | None = 60.0  # seconds for one call of a Python reward
+    reward_workers: int | None = None  # processes for each, on each rank; 0: the main thread. None: 2 to 8
+    micro_batch_tokens: int | None = None  # lower it to save memory. None: 10,240 on a GPU, 2,048 on a CPU
+    compile: bool | None = None  # compiles the decoder layers for the update. None: on a GPU
+    activation_checkpointing: bool | None = None  # None: if DeepSpeed's block of that name is there
+    fp32_head: bool = False  # keeps the logits in fp32, in sampling and training alike
+    logged_groups: int = 2  # groups a step that go to samples.jsonl
     eval: EvalSettings = field(default_factory=EvalSettings)
-    max_staleness: int = 0
-    max_concurrent_rollouts: int | None = None
-    ray: RaySettings | None = None
+    max_staleness: int = 0  # how many steps old a trained token may be
+    max_concurrent_rollouts: int | None = None  # groups that run at once, over all ranks
+    ray: RaySettings | None = None  # runs workflows in Ray actors
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
 
     def __post_init__(self) -> None:
@@ -78,6 +81,8 @@ class Settings(TaskSettings):
             ("max_staleness", self.max_staleness, 0),
             ("max_concurrent_rollouts", self.max_concurrent_rollouts, 1),
             ("timeout", self.timeout, 0.001),
+            ("reward_timeout", self.reward_timeout, 0.001),
+            ("reward_workers", self.reward_workers, 0),
         ):
             if value is not None and not value >= least:
                 raise InputError(f"rl.{key} must be at least {least}; got {value}.")

@@ -14,10 +14,11 @@ MAX_CHARACTERS = 120  # a longer number equals nothing
 WINDOW_SIZE = 128  # bytes read back from the last digit: the number and what may stand before it
 BLOCK_SIZE = 256
 
-# Read backwards from the last digit: decimals, then the whole part, then a sign that is not a subtraction or a hyphen.
+# Read backwards from the last digit: decimals, then the whole part, then $, \$, €, £ or ¥, then a sign that is
+# not a subtraction or a hyphen.
 _REVERSED_NUMBER = re.compile(
     rb"(?:(?P<fraction>\d+)\.(?![A-Za-z.]))?(?P<whole>(?:\d{3},)+\d{1,3}(?!\d)|\d*)"
-    rb"(?P<sign>\$?(?:-|\x92\x88\xe2)(?![0-9A-Za-z)]))?"
+    rb"(?P<sign>(?:\$\\?|\xac\x82\xe2|[\xa3\xa5]\xc2)?(?:-|\x92\x88\xe2)(?![0-9A-Za-z)]))?"
 )
 
 
@@ -130,7 +131,10 @@ def _last_number(
     end = units + tl.where(grouped > 4, grouped, _run(digit, units, WINDOW))
     exponent = tl.where(place < 0, place + 1, tl.where(grouped > 4, place - place // 4, place))
 
-    sign = end + (_at(text, end, WINDOW) == 36).to(tl.int32)
+    first, second = _at(text, end, WINDOW), _at(text, end + 1, WINDOW)
+    euro = (first == 0xAC) & (second == 0x82) & (_at(text, end + 2, WINDOW) == 0xE2)
+    pair = (((first == 0xA3) | (first == 0xA5)) & (second == 0xC2)) | ((first == 36) & (second == 92))
+    sign = end + tl.where(euro, 3, tl.where(pair, 2, (first == 36).to(tl.int32)))
     unicode_minus = (_at(text, sign, WINDOW) == 0x92) & (_at(text, sign + 1, WINDOW) == 0x88)
     unicode_minus = unicode_minus & (_at(text, sign + 2, WINDOW) == 0xE2)
     lead = _at(text, sign + tl.where(unicode_minus, 3, 1), WINDOW)

@@ -1,5 +1,1 @@
-"""From files and lists of rows to tasks."""
-
-from .tasks import DataSettings, load_tasks, task_order
-
-__all__ = ["DataSettings", "load_tasks", "task_order"]
+"""From files, data sets and lists of rows to tasks."""

@@ -1,81 +1,185 @@
-"""Checks rows and turns them into tasks."""
+"""Checks every row at the start, and turns one into a task when it is needed."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+import pickle
+import re
+from array import array
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, suggest
+from ..errors import InputError
 from ..experience import Prompt, Task
-from ..model.limits import ModelLimits
 from ..seeds import derive_seed
-from .jsonl import read_jsonl
+from .columns import ANSWER_NAMES, PROMPT_NAMES, ColumnPath, answer_text, find_column, listed, value_at
+from .files import Rows
 from .prompts import encode, render
+from .settings import DataSettings
+
+# How much is tokenized at the start, longest prompts first. The other rows are tokenized when they are drawn.
+EAGER_ROWS, EAGER_CHARACTERS = 10_000, 8_000_000
 
 
-@dataclass
-class DataSettings:
-    train: str | None = None
-    eval: str | None = None
-    prompt_key: str = "prompt"
-    answer_key: str = "answer"
-    apply_chat_template: bool = False  # makes a string prompt the user's message
-    shuffle: bool = True
+def header_names(settings: DataSettings) -> set[str]:
+    return {settings.prompt_key.lower()} if settings.prompt_key else {name for line in PROMPT_NAMES for name in line}
 
 
-def load_tasks(
-    data: Path | Iterable[Mapping[str, Any]], name: str, settings: DataSettings, tokenizer: Any,
-    limits: ModelLimits, max_new_tokens: int,
-) -> list[Task]:  # fmt: skip
-    """`name` stands for `data` in messages, where that is not a file."""
-    rows = list(read_jsonl(data) if isinstance(data, Path) else ((f"{name}[{i}]", row) for i, row in enumerate(data)))
-    if not rows:
-        raise InputError(f"{data if isinstance(data, Path) else name} has no rows. Add at least one.")
-    prompts = [_prompt(row, settings, source) for source, row in rows]
-    texts = [render(prompt, tokenizer, source) for prompt, (source, _) in zip(prompts, rows, strict=True)]
-    tasks = []
-    for (source, row), prompt, ids in zip(rows, prompts, encode(texts, tokenizer), strict=True):
-        if not ids:
-            raise InputError(f"{source}: the prompt has no tokens. Fill it in or remove the row.")
-        if max(ids) >= limits.vocab_size:
+class TaskTable:
+    """`limit` is the most tokens that a prompt may have, and `why` says what sets it and how to raise it."""
+
+    def __init__(
+        self, rows: Rows, name: str, settings: DataSettings, tokenizer: Any, vocab_size: int, limit: int, why: str
+    ) -> None:
+        self._settings, self._tokenizer, self._vocab_size = settings, tokenizer, vocab_size
+        self._limit, self._why = limit, why
+        self.prompt_path: ColumnPath | None = None
+        self.answer_path: ColumnPath | None = None
+        self.columns: dict[str, None] = {}  # in the order of their appearance
+        self.answers: dict[Any, int] = {}  # each different answer, or its repr, and the first row that has it
+        self._rows: list[Any] = []  # pickled: a fraction of the memory, and nothing for the garbage collector to walk
+        self._places, self._numbers, sizes = list[str](), array("q"), array("q")
+        for index, (place, number, row) in enumerate(rows):
+            self._places.append(place)
+            self._numbers.append(number)
+            sizes.append(self._add(row, index))
+        if not self._rows:
+            raise InputError(f"{name} has no rows. Add at least one.")
+        longest_first = np.argsort(-np.array(sizes), kind="stable")[:EAGER_ROWS]
+        eager = longest_first[: 1 + np.searchsorted(np.array(sizes)[longest_first].cumsum(), EAGER_CHARACTERS)]
+        self._tokens = dict(zip(sorted(eager.tolist()), self._tokenize(sorted(eager.tolist())), strict=True))
+        self.overlong = {index for index, ids in self._tokens.items() if len(ids) > limit}
+        self.longest = max(map(len, self._tokens.values()))
+        if self.overlong and (settings.overlong == "refuse" or len(self.overlong) == len(self)):
+            raise self._too_long(min(self.overlong))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def get(self, index: int) -> Task | None:
+        """None for a prompt that is too long."""
+        ids = self._tokens[index] if index in self._tokens else self._tokenize([index])[0]
+        if len(ids) > self._limit:
+            self.overlong.add(index)
+            if len(self.overlong) == len(self):
+                raise self._too_long(index)
+            return None
+        row, source = self.row(index), self.source(index)
+        columns = {key: value for key, value in row.items() if (key,) != self.prompt_path}
+        return Task(
+            self._prompt(row), self.answer(index), columns, prompt_ids=ids.tolist(), source=source,
+            stored_answer=value_at(row, self.answer_path), chat_template_args=self._settings.chat_template_args,
+        )  # fmt: skip
+
+    def row(self, index: int) -> Mapping[str, Any]:
+        row = self._rows[index]
+        return pickle.loads(row) if isinstance(row, bytes) else row
+
+    def answer(self, index: int) -> Any:
+        return answer_text(value_at(self.row(index), self.answer_path))
+
+    def source(self, index: int) -> str:
+        place = self._places[index]
+        return f"{place}{self._numbers[index]}{']' * place.endswith('[')}"
+
+    def check_answers(self, check: Callable[[Any], Any]) -> None:
+        """`check` raises ValueError for an answer that the reward cannot use."""
+        for answer, index in self.answers.items():
+            try:
+                check(answer if isinstance(answer, str) else self.answer(index))
+            except ValueError as error:
+                raise InputError(f"{self.source(index)}: {error}. Mend the row, or choose another reward.") from None
+
+    def _add(self, row: Any, index: int) -> int:
+        """Returns the prompt's size in characters."""
+        if not isinstance(row, Mapping):
+            kind = type(row).__name__
+            raise InputError(f'{self.source(index)} is a {kind}. A row is one object, such as {{"prompt": "..."}}.')
+        if index == 0:
+            self._find_columns(row, self.source(0))
+        prompt, answer = value_at(row, self.prompt_path), value_at(row, self.answer_path)
+        if isinstance(prompt, str) and prompt.strip():
+            size = len(prompt)
+        elif isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
+            size = sum(len(str(message.get("content"))) for message in prompt)
+        else:
+            name = ".".join(self.prompt_path or ())
             raise InputError(
-                f"{source}: the prompt has token id {max(ids)}, and the model has only {limits.vocab_size} ids. "
-                "Use the model's own tokenizer."
+                f'{self.source(index)}: {name!r} must be text, or a list of {{"role": ..., "content": ...}} messages; '
+                f"got {prompt!r:.80}. The row's columns are: {listed(row)}."
             )
-        if len(ids) + max_new_tokens > limits.context:
-            raise InputError(
-                f"{source}: {len(ids)} prompt tokens + {max_new_tokens} new ones exceed the model's context of "
-                f"{limits.context}. Shorten or remove the prompt, or lower rl.sampling.max_new_tokens."
-            )
-        columns = {key: value for key, value in row.items() if key != settings.prompt_key}
-        tasks.append(Task(prompt, row.get(settings.answer_key), columns, prompt_ids=ids, source=source))
-    return tasks
+        if not row.keys() <= self.columns.keys():
+            self.columns |= dict.fromkeys(row)
+        self.answers.setdefault(answer if isinstance(answer, str) else (repr(answer),), index)
+        if not self._places[index].endswith("["):  # the caller's own rows are in memory anyway
+            with contextlib.suppress(Exception):
+                row = pickle.dumps(row)
+        self._rows.append(row)
+        return size
 
+    def _find_columns(self, row: Mapping[str, Any], source: str) -> None:
+        settings = self._settings
+        self.prompt_path = find_column(row, settings.prompt_key, PROMPT_NAMES, "data.prompt_key", source)
+        if self.prompt_path is None:
+            raise InputError(f"{source} has no column of prompts. Set data.prompt_key to one of: {listed(row)}.")
+        self.answer_path = find_column(row, settings.answer_key, ANSWER_NAMES, "data.answer_key", source)
+        if settings.template is not None and self._fill(row, "\0") == settings.template:
+            raise InputError(f"data.template has no place for the prompt. Write {{}}, or a column: {listed(row)}.")
 
-def _prompt(row: Any, settings: DataSettings, source: str) -> Prompt:
-    key = settings.prompt_key
-    if not isinstance(row, Mapping):
-        raise InputError(f'{source} is a {type(row).__name__}. A row is one object, such as {{"{key}": "..."}}.')
-    if key not in row:
-        raise InputError(f"{source} has no column {key!r}; rl.data.prompt_key names the prompts. {suggest(key, row)}")
-    prompt = row[key]
-    if isinstance(prompt, str) and prompt.strip():
-        return [{"role": "user", "content": prompt}] if settings.apply_chat_template else prompt
-    if isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
-        return prompt
-    raise InputError(
-        f'{source}: {key!r} must be text, or a list of {{"role": ..., "content": ...}} messages; got {prompt!r:.80}.'
-    )
+    def _fill(self, row: Mapping[str, Any], text: str) -> str:
+        """Braces that name no column stay, as in \\boxed{}. Nothing that is filled in is read again."""
+
+        def value(match: re.Match[str]) -> str:
+            path = tuple(match[1].split("."))
+            if match[1] in ("", "prompt") or path == self.prompt_path:
+                return text
+            return match[0] if (found := value_at(row, path)) is None else str(found)
+
+        return re.sub(r"(?<!\\boxed)\{([\w. -]*)\}", value, self._settings.template or "{}")
+
+    def _prompt(self, row: Mapping[str, Any]) -> Prompt:
+        prompt, settings = value_at(row, self.prompt_path), self._settings
+        if isinstance(prompt, str):
+            if not (settings.apply_chat_template or settings.system_prompt):
+                return self._fill(row, prompt)
+            prompt = [{"role": "user", "content": prompt}]
+        # Parquet gives every message all the keys that any has.
+        messages = [{key: value for key, value in message.items() if value is not None} for message in prompt]
+        if str(self.prompt_path and self.prompt_path[-1]).lower() == "messages" and messages[-1]["role"] == "assistant":
+            messages = messages[:-1] or messages  # a whole conversation, which ends with the reply to be learned
+        for message in [m for m in messages if m["role"] == "user" and settings.template][-1:]:
+            message["content"] = self._fill(row, str(message.get("content")))
+        if settings.system_prompt and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": settings.system_prompt})
+        return messages
+
+    def _tokenize(self, indices: list[int]) -> list[np.ndarray]:
+        options = self._settings.chat_template_args
+        texts = [render(self._prompt(self.row(i)), self._tokenizer, self.source(i), **options) for i in indices]
+        rows = encode(texts, self._tokenizer)
+        for index, ids in zip(indices, rows, strict=True):
+            if not ids:
+                raise InputError(f"{self.source(index)}: the prompt has no tokens. Fill it in or remove the row.")
+            if max(ids) >= self._vocab_size:
+                raise InputError(
+                    f"{self.source(index)}: the prompt has token id {max(ids)}, and the model has only "
+                    f"{self._vocab_size} ids. Use the model's own tokenizer."
+                )
+        return [np.array(ids, np.int32) for ids in rows]
+
+    def _too_long(self, index: int) -> InputError:
+        return InputError(
+            f"{self.source(index)}: {len(self._tokenize([index])[0])} prompt tokens {self._why}, or set data.overlong "
+            'to "skip".'
+        )
 
 
 def _is_message(message: Any) -> bool:
     return isinstance(message, Mapping) and "role" in message and ("content" in message or "tool_calls" in message)
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=16)
 def _permutation(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng(derive_seed(seed, "epoch", epoch)).permutation(count)
 

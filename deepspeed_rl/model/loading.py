@@ -9,6 +9,7 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -27,7 +28,7 @@ def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
     except Exception as error:  # the hub, safetensors and tokenizers each raise kinds of their own
         raise InputError(
             f"Cannot load the {what} of {name!r}: {first_line(error).rstrip('.')}. "
-            "Set rl.model to a folder written by save_pretrained, or to a model's name on the Hugging Face Hub."
+            "Give a folder written by save_pretrained, or a model's name on the Hugging Face Hub."
         ) from error
 
 
@@ -49,6 +50,17 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
     return _load(AutoModelForCausalLM, "weights", name, dtype=dtype, trust_remote_code=False)
+
+
+def load_classifier_config(name: str) -> PreTrainedConfig:
+    config = _load(AutoConfig, "config", name, trust_remote_code=False)
+    if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
+        raise InputError(f"The reward model {name!r} has no trained head. Choose a ...ForSequenceClassification model.")
+    return config
+
+
+def load_classifier(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    return _load(AutoModelForSequenceClassification, "weights", name, dtype=dtype, trust_remote_code=False)
 
 
 def copy_to_cpu(holder: Any, wanted: bool) -> Any:

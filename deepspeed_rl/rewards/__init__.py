@@ -1,5 +1,27 @@
 """Built-in rewards."""
 
-from .builtin import gpu_reward_simple, last_number
+from .builtin import (
+    boxed,
+    contains,
+    exact_match,
+    format,
+    gpu_reward_simple,
+    gsm8k,
+    last_number,
+    length_penalty,
+    math,
+    repetition_penalty,
+)
 
-__all__ = ["gpu_reward_simple", "last_number"]
+__all__ = [
+    "boxed",
+    "contains",
+    "exact_match",
+    "format",
+    "gpu_reward_simple",
+    "gsm8k",
+    "last_number",
+    "length_penalty",
+    "math",
+    "repetition_penalty",
+]

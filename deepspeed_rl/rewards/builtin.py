@@ -1,33 +1,111 @@
-"""Built-in rewards, as functions of text and of token tensors."""
+"""Built-in rewards, as functions with TRL's signature. A completion is text, or a list of messages."""
 
-from collections.abc import Sequence
-from decimal import Decimal
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..data.columns import answer_text
 from ..kernels.last_number import Number, read_last_number
+from ..kernels.text_match import Mode, last_box, matches
 from ..kernels.token_match import contains_run
+from ..plugins import import_extra
 
 
-def answer_number(answer: Any) -> Number:
-    """The last number in an answer, so GSM8K's worked solutions serve as they are."""
-    if isinstance(answer, float):
-        answer = f"{Decimal(repr(answer)):f}"  # never with an exponent
-    number = read_last_number(str(answer).encode(errors="replace")) if isinstance(answer, str | int) else None
-    if number is None:
-        raise ValueError(f"last_number needs an answer that holds a number; got {answer!r:.80}")
+def _texts(completions: Sequence[Any]) -> Iterator[str]:
+    return (c if isinstance(c, str) else c[-1]["content"] or "" for c in completions)
+
+
+def final_answer(answer: Any, reward: str = "The reward", needs: str = "text or a number") -> bytes:
+    """Of a worked solution, what follows its last #### or lies in its last box."""
+    text = answer_text(answer[0] if isinstance(answer, list) and len(answer) == 1 else answer)
+    final = (str(text) if isinstance(text, str | bool) else "").encode(errors="replace").rpartition(b"####")[2]
+    if not (final := (last_box(final) or final).strip()):
+        raise ValueError(f"{reward} needs an answer that holds {needs}; got {answer!r:.80}")
+    return final
+
+
+def answer_number(answer: Any, reward: str = "last_number") -> Number:
+    final = final_answer(answer, reward, "a number")
+    if (number := read_last_number(final)) is None:
+        raise ValueError(f"{reward} needs an answer that holds a number; got {answer!r:.80}")
+    if not final.isdigit() and re.search(rb"\d(?:,\d\d?|,\d{4,}|[eE][-+]?\d+|[/: ^]\d+|\}\{\d+)\D*$", final):
+        raise ValueError(f"{reward} would read only the end of the answer {answer!r:.80}. Write it like 1200.5")
     return number
 
 
+def wanted(mode: Mode, answer: Any) -> bytes | Number:
+    """An answer as the kernels take it."""
+    if mode == "gsm8k":
+        return answer_number(answer, mode)
+    return b"".join(final_answer(answer, mode).split()) if mode == "boxed" else final_answer(answer, mode)
+
+
+def _match(mode: Mode, completions: Sequence[Any], answers: Sequence[Any]) -> list[float]:
+    pairs = zip(_texts(completions), answers, strict=True)
+    return [float(matches(mode, text.encode(errors="replace"), wanted(mode, answer))) for text, answer in pairs]
+
+
 def last_number(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
-    """1.0 where a completion's last number equals its answer. A completion is text, or a list of messages."""
-    texts = (c if isinstance(c, str) else c[-1]["content"] for c in completions)
-    return [
-        float(read_last_number(text.encode(errors="replace")) == answer_number(wanted))
-        for text, wanted in zip(texts, answer, strict=True)
-    ]
+    """1.0 where a completion's last number equals its answer."""
+    pairs = zip(_texts(completions), answer, strict=True)
+    return [float(read_last_number(text.encode(errors="replace")) == answer_number(each)) for text, each in pairs]
+
+
+def gsm8k(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
+    """As `last_number`, in the line after a completion's last ####."""
+    return _match("gsm8k", completions, answer)
+
+
+def exact_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
+    """1.0 where a completion is its answer, but for ASCII white space around it."""
+    return _match("exact_match", completions, answer)
+
+
+def contains(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
+    return _match("contains", completions, answer)
+
+
+def boxed(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
+    """1.0 where a completion's last \\boxed{...} holds its answer, white space aside."""
+    return _match("boxed", completions, answer)
+
+
+def math(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
+    """Symbolic equality. None where the answer cannot be parsed. math-verify works only in a main thread."""
+    verifier, scores = import_extra("math_verify", "math", "The reward 'math'"), list[float | None]()
+    for text, each in zip(_texts(completions), answer, strict=True):
+        gold = verifier.parse(
+            f"\\boxed{{{final_answer(each, 'math').decode().strip('$')}}}", fallback_mode="no_fallback"
+        )
+        scores.append(float(verifier.verify(gold, verifier.parse(text))) if gold else None)
+    return scores
+
+
+def format(completions: Sequence[Any], **_: Any) -> list[float]:
+    """1.0 for <think>...</think> and then <answer>...</answer>, each once, with only white space around them."""
+    inside = r"(?:(?!</?(?:think|answer)>).)*"
+    pattern = re.compile(rf"\s*<think>{inside}</think>\s*<answer>{inside}</answer>\s*", re.DOTALL)
+    return [float(bool(pattern.fullmatch(text))) for text in _texts(completions)]
+
+
+def length_penalty(
+    completions: Sequence[Any], completion_ids: Sequence[Sequence[int]] | None = None, max_length: int = 256, **_: Any
+) -> list[float]:
+    """-length / max_length, down to -1. The length is in tokens or, without `completion_ids`, in words."""
+    units = completion_ids or [text.split() for text in _texts(completions)]
+    return [-min(1.0, len(each) / max_length) for each in units]
+
+
+def repetition_penalty(completions: Sequence[Any], ngram_size: int = 3, **_: Any) -> list[float]:
+    """Minus the share of runs of `ngram_size` words that have occurred before."""
+    scores = []
+    for words in (text.lower().split() for text in _texts(completions)):
+        runs = [tuple(words[i : i + ngram_size]) for i in range(len(words) - ngram_size + 1)]
+        scores.append(len(set(runs)) / len(runs) - 1 if runs else 0.0)
+    return scores
 
 
 def gpu_reward_simple(ids: Tensor, gt_ids: Tensor | Sequence[int], eos_token_id: int | Sequence[int] | None) -> Tensor:

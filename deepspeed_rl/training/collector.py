@@ -12,7 +12,6 @@ import torch.distributed as dist
 from ..buffer.staleness import Admissions, Gate
 from ..errors import InputError, warn_once
 from ..experience import Experience, Task, episode_reward, episodes_of
-from ..rewards.scorers import score_episodes
 from ..rollout.server import EngineServer
 from ..settings import Settings
 from ..workflows.results import Status
@@ -108,12 +107,12 @@ class Collector:
             pairs = [
                 (slots[i].task, e) for i, (_, episodes) in mine.items() if slots[i].source == index for e in episodes
             ]
-            if source.scorer and pairs and not source.remote_reward:
+            if source.reward and pairs:
                 tasks, episodes = zip(*pairs, strict=True)
-                score_episodes(source.scorer, tasks, episodes, self._server.version)
+                source.reward.finish(tasks, episodes, self._server.version)
             elif (
                 source.workflow
-                and not source.scorer
+                and not source.reward
                 and pairs
                 and all(e.reward is None for _, episode in pairs for e in episode)
             ):

@@ -14,8 +14,9 @@ from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from ..config import check_keys
 from ..errors import InputError, first_line, suggest
+from .auto_values import DEFAULT_LR, fill_auto_values
 
-DEFAULT_LR, DEFAULT_STAGE = 1e-6, 2
+DEFAULT_STAGE = 2
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 KNOWN_KEYS = {
     *BATCH_KEYS, "aio", "activation_checkpointing", "bf16", "bfloat16", "checkpoint", "comet", "comms_logger",
@@ -23,11 +24,11 @@ KNOWN_KEYS = {
     "disable_python_gc", "dump_state", "flops_profiler", "fp16", "gradient_clipping", "gradient_predivide_factor",
     "log_level", "memory_breakdown", "optimizer", "prescale_gradients", "rl", "scheduler", "steps_per_print",
     "tensorboard", "timers", "wall_clock_breakdown", "wandb", "zero_allow_untested_optimizer",
-    "zero_force_ds_cpu_optimizer", "zero_optimization",
+    "zero_force_ds_cpu_optimizer", "zero_optimization", "hybrid_engine", "$schema",
 }  # fmt: skip
 # DeepSpeed knows these. They split the model, change the gradient's scale, or make sampler and trainer differ.
 UNSUPPORTED_KEYS = (
-    "autotuning", "compile", "data_efficiency", "expert_parallel", "gradient_allreduce_op", "hybrid_engine",
+    "autotuning", "compile", "data_efficiency", "expert_parallel", "gradient_allreduce_op", "amp",
     "managed_gradient_accumulation", "pipeline", "sequence_parallel_size", "tensor_parallel", "torch_autocast",
     "weight_quantization",
 )  # fmt: skip
@@ -42,11 +43,21 @@ class Batching(NamedTuple):
     micro_batch: int | None
 
 
-def resolve(
-    given: dict[str, Any], sequences: int, ranks: int, device: torch.device, updates: int = 1
-) -> tuple[dict[str, Any], Batching]:
+class Run(NamedTuple):
+    """What the rest of ds.json and the model say."""
+
+    sequences: int  # in a step
+    ranks: int
+    device: torch.device
+    updates: int = 1  # in a step, unless the batch keys say so
+    passes: int = 1  # steps times epochs
+    hidden_size: int = 1024
+
+
+def resolve(given: dict[str, Any], run: Run) -> tuple[dict[str, Any], Batching]:
     """The config without its batch keys, and what those say about a step of `sequences`."""
-    config = copy.deepcopy(given)
+    config, device = copy.deepcopy(given), run.device
+    _drop_what_is_off(config)
     for key in config.keys() & UNSUPPORTED_KEYS:
         raise InputError(f"DeepSpeed's {key!r} does not work with this trainer. Remove it from the config.")
     check_keys(config, sorted(KNOWN_KEYS), "")
@@ -58,14 +69,25 @@ def resolve(
     for name, kind in BLOCKS.items():
         _check_block(config.get(name, {}), kind, f"{name}.")
     check_keys(config.get("data_types", {}), DATA_TYPE_KEYS, "data_types.")
-    batching = _batching([config.pop(key, "auto") for key in BATCH_KEYS], sequences, ranks, updates)
+    batching = _batching([config.pop(key, "auto") for key in BATCH_KEYS], run.sequences, run.ranks, run.updates)
     config.setdefault("zero_optimization", {"stage": DEFAULT_STAGE})
     _resolve_precision(config, device)
-    _refuse_auto(config, "")
+    fill_auto_values(config, run.hidden_size, run.passes * run.sequences // batching.update)
     _resolve_optimizer(config, device)
     _check_scheduler(config)
     _check_with_deepspeed(config)
     return config, batching
+
+
+def _drop_what_is_off(config: dict[str, Any]) -> None:
+    """DeepSpeed-Chat's `hybrid_engine` would start DeepSpeed's own, beside ours."""
+    for key in "$schema", "hybrid_engine":
+        config.pop(key, None)
+    for key in config.keys() & UNSUPPORTED_KEYS:
+        if isinstance(config[key], dict) and config[key].get("enabled") in (False, "auto"):
+            del config[key]
+    if isinstance(config.get("zero_optimization"), bool):
+        config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
 
 
 def dtype_of(config: dict[str, Any]) -> torch.dtype:
@@ -101,7 +123,8 @@ def _batching(values: list[Any], sequences: int, ranks: int, updates: int) -> Ba
         )
     if sequences % total:
         raise InputError(
-            f"An update of {total} sequences (train_batch_size) does not divide a step's {sequences} "
+            f"An update of {f'{micro} x {steps} x {ranks} = ' * bool(micro and steps)}{total} sequences (train_batch_size) "
+            f"does not divide a step's {sequences}, leaving {sequences % total} "
             '(rl.prompts_per_step x rl.sampling.n_samples_per_prompt). Change one, or set the batch keys to "auto".'
         )
     return Batching(total, micro or (steps and -(-total // (steps * ranks))))
@@ -119,14 +142,6 @@ def _resolve_precision(config: dict[str, Any], device: torch.device) -> None:
             raise InputError(f'{name}.enabled must be true, false or "auto"; got {block["enabled"]!r}.')
     if bf16["enabled"] and config["zero_optimization"].get("stage"):  # stage 0 cannot
         config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
-
-
-def _refuse_auto(block: dict[str, Any], prefix: str) -> None:
-    for key, value in block.items():
-        if isinstance(value, dict):
-            _refuse_auto(value, f"{prefix}{key}.")
-        elif value == "auto" and key != "keep_in_fp32_modules":
-            raise InputError(f'{prefix}{key} cannot be "auto". Give it a value, or remove it to get the default.')
 
 
 def _typed_block(config: dict[str, Any], name: str) -> tuple[str, dict[str, Any]]:

@@ -1,12 +1,13 @@
 """Everything that can be checked before weights are loaded: the config, the model's limits, the data and the reward."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from ..config import Config
+from ..data.columns import dotted
 from ..errors import InputError
 from ..experience import Task
 from ..model.limits import ModelLimits
@@ -14,6 +15,8 @@ from ..model.loading import load_config, load_tokenizer
 from ..model.lora import check_adapter
 from ..model.twin import language_model
 from ..model.vocabulary import Vocabulary
+from ..plugins import api_key, model_path
+from ..rewards.reward import RewardContext, entries_of, name_of
 from ..rollout.factory import engine_class
 from ..rollout.stub import StubRollout
 from ..workflows.environment import EnvWorkflow
@@ -31,11 +34,7 @@ class Job:
     def __init__(self, config: Config, model: Any, tokenizer: Any, given: Given) -> None:
         self.config, self.device = config, ranks.local_device()
         rl = config.rl
-        sequences = rl.prompts_per_step * rl.sampling.n_samples_per_prompt
-        self.deepspeed, self.batching = deepspeed_config.resolve(
-            config.deepspeed, sequences, ranks.world_size(), self.device, rl.algorithm.updates
-        )
-        self.algorithm, self.critic_deepspeed = Algorithm(rl, config.folder), self._critic_config(sequences)
+        self.algorithm = Algorithm(rl, config.folder)
         self.engine_class = engine_class(rl.rollout, config.folder)
 
         model = rl.model if model is None else model
@@ -52,24 +51,42 @@ class Job:
         self.tokenizer = load_tokenizer(self.model_name) if tokenizer is None else tokenizer
         self.vocabulary, self.limits = Vocabulary(self.tokenizer), ModelLimits.of(model_config, self.tokenizer)
 
+        self._hidden_size = getattr(model_config.get_text_config(), "hidden_size", 1024)
+        self.deepspeed, self.batching = self._resolve(config.deepspeed)
+        self.critic_deepspeed = self._critic_config()
+
         for key, name in ("teacher", rl.algorithm.teacher), ("critic.model", rl.algorithm.critic.model):
             if name:
                 self._check_companion(f"rl.algorithm.{key}", self.model_path(name))
         if rl.lora:
             check_adapter(rl.lora.adapter and self.model_path(rl.lora.adapter))
 
-        self.sources = build_sources(given, Context(rl, config.folder, self.vocabulary, self.limits, self.device))
+        rewards = RewardContext(
+            self.vocabulary, self.device, config.folder, rl.steps, rl.sampling.max_new_tokens, rl.reward_workers,
+            rl.reward_timeout,
+        )  # fmt: skip
+        self.sources = build_sources(given, Context(rl, config.folder, self.vocabulary, self.limits, rewards))
         for settings in rl.auxiliary_models.values():
-            settings.api_key() if settings.base_url else load_config(self.model_path(settings.model))
+            api_key(settings.api_key_env, settings.base_url) if settings.base_url else load_config(
+                self.model_path(settings.model)
+            )
         if rl.ray:
             import_ray(rl.ray.address)
 
-    def _critic_config(self, sequences: int) -> dict[str, Any]:
+    def _resolve(self, config: dict[str, Any]) -> tuple[dict[str, Any], deepspeed_config.Batching]:
+        rl, algorithm = self.config.rl, self.config.rl.algorithm
+        run = deepspeed_config.Run(
+            rl.prompts_per_step * rl.sampling.n_samples_per_prompt, ranks.world_size(), self.device, algorithm.updates,
+            rl.steps * algorithm.epochs, self._hidden_size,
+        )  # fmt: skip
+        return deepspeed_config.resolve(config, run)
+
+    def _critic_config(self) -> dict[str, Any]:
         critic = self.config.rl.algorithm.critic
         config = {key: value for key, value in self.config.deepspeed.items() if key != "scheduler"}
         config |= {"optimizer": critic.optimizer} | ({"scheduler": critic.scheduler} if critic.scheduler else {})
         try:
-            return deepspeed_config.resolve(config, sequences, ranks.world_size(), self.device)[0]
+            return self._resolve(config)[0]
         except InputError as error:
             raise InputError(f"In rl.algorithm.critic: {error}") from None
 
@@ -85,57 +102,56 @@ class Job:
         self.limits = self.limits._replace(context=min(self.limits.context, limits.context))
 
     def model_path(self, name: str | os.PathLike[str]) -> str:
-        beside_config = self.config.folder / name
-        return str(beside_config if beside_config.is_dir() and not Path(name).is_dir() else name)
+        return model_path(name, self.config.folder)
 
     def resolved_config(self) -> dict[str, Any]:
         """With every default filled in; it can be run again."""
         batch_keys = {key: self.config.deepspeed.get(key, "auto") for key in deepspeed_config.BATCH_KEYS}
         rl: dict[str, Any] = dataclasses.asdict(self.config.rl) | {"model": self.model_name}
         for block, source in zip(rl["sources"] or [rl], self.sources, strict=True):
-            block["reward"] = source.reward and _name(source.reward)
+            entries = entries_of(source.reward_spec) if source.reward else []
+            block["reward"] = [vars(entry) | {"name": name_of(entry.name)} for entry in entries] or None
         return self.deepspeed | batch_keys | {"rl": rl}
 
-    def describe(self) -> str:
+    def describe(self, examples: int = SHOWN_TASKS) -> str:
         """Users' text is shown escaped, so it cannot steer the terminal."""
         dtype = str(deepspeed_config.dtype_of(self.deepspeed)).removeprefix("torch.")
         stage = self.deepspeed["zero_optimization"].get("stage", 0)
         head = f"model:    {self.model_name}, {dtype}, ZeRO stage {stage}, on {self.device.type}"
-        return "\n".join([head, *(line for source in self.sources for line in self._describe(source))])
+        return "\n".join([head, *(line for source in self.sources for line in self._describe(source, examples))])
 
-    def _describe(self, source: Source) -> Iterator[str]:
-        data, tasks, workflow = source.settings.data, source.tasks, source.workflow
+    def _describe(self, source: Source, examples: int) -> Iterator[str]:
+        table, workflow = source.table, source.workflow
         if source.name:
             yield f"\nsource:   {source.name!r}, weight {source.weight:g}"
         if isinstance(workflow, EnvWorkflow):
             yield f"env:      {workflow.settings.id!r}, at most {workflow.settings.max_turns} turns"
-            yield from (f"\n  prompt: {prompt!r}" for prompt in self._first_prompts(workflow))
-            return
-        if workflow:
-            yield (
-                f"tools:    {', '.join(workflow.tools)}"
-                if isinstance(workflow, ToolUse)
-                else f"workflow: {_name(workflow)}"
+            yield from (
+                f"\n  prompt: {prompt!r}" for prompt in (self._first_prompts(workflow, examples) if examples else ())
             )
-        yield f"reward:   {_name(source.reward) if source.reward else 'from the workflow'}"
-        yield f"rows:     {len(tasks)} for training, {len(source.eval_tasks)} for evaluation"
-        if tasks:
-            lengths = [len(task.prompt_ids) for task in tasks]
-            has_answers = any(data.answer_key in task.columns for task in tasks)
-            yield f"columns:  prompt {data.prompt_key!r}, answer {repr(data.answer_key) if has_answers else 'none'}"
-            yield f"prompts:  {min(lengths)} to {max(lengths)} tokens"
-        for task in tasks[:SHOWN_TASKS]:
+            return
+        if isinstance(workflow, ToolUse):
+            yield f"tools:    {', '.join(workflow.tools)}"
+        elif workflow:
+            yield f"workflow: {name_of(workflow)}"
+        terms = [f"{weight:g} x {label}" for label, weight in source.reward.weights.items()] if source.reward else []
+        yield f"reward:   {' + '.join(terms).removeprefix('1 x ') or 'none is set'}"
+        if not table:
+            return
+        skipped = len(table.overlong) + source.too_long_to_evaluate
+        counts = f"{len(table) - len(table.overlong)} for training, {len(source.eval_tasks)} for evaluation"
+        yield f"rows:     {counts}" + f", {skipped} skipped as too long" * bool(skipped)
+        prompt, answer = (repr(dotted(path)) if path else "none" for path in (table.prompt_path, table.answer_path))
+        yield f"columns:  prompt {prompt}, answer {answer}"
+        yield f"prompts:  up to {table.longest} tokens"
+        for task in itertools.islice(filter(None, map(table.get, range(len(table)))), examples):
             prompt = self.vocabulary.text(task.prompt_ids, special_tokens=True)
             yield f"\n{task.source}\n  prompt: {prompt!r}\n  answer: {task.answer!r}"
 
-    def _first_prompts(self, workflow: EnvWorkflow) -> Iterator[str]:
+    def _first_prompts(self, workflow: EnvWorkflow, count: int) -> Iterator[str]:
         """Plays a few episodes with empty replies."""
         with WorkflowRunner(StubRollout(None, self.tokenizer, replies=""), timeout=self.config.rl.timeout) as runner:
-            for status, experiences in runner.run_tasks(Task(workflow=workflow, task_id=i) for i in range(SHOWN_TASKS)):
+            for status, experiences in runner.run_tasks(Task(workflow=workflow, task_id=i) for i in range(count)):
                 if not status.ok:
                     raise InputError(f"The environment fails on an empty reply: {status.message!r}")
                 yield self.vocabulary.text(experiences[0].prompt_ids, special_tokens=True)
-
-
-def _name(item: Any) -> str:
-    return item if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)

@@ -22,7 +22,7 @@ def _mean_reward(groups: Sequence[Group]) -> float:
 
 def _own_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
     means = mean_metrics(experience.metrics for episode in _episodes(groups) for experience in episode)
-    return {prefix + key: value for key, value in means.items()}
+    return {key if prefix == "episode/" and key.startswith("reward/") else prefix + key: v for key, v in means.items()}
 
 
 def _by_source(groups: Sequence[Group], sources: Sequence[Source], prefix: str) -> dict[str, float]:
@@ -44,6 +44,8 @@ def step_metrics(
         "response/length": statistics.fmean(sum(len(e.logprobs) for e in episode) for episode in episodes),
         "response/truncated": statistics.fmean(episode[-1].finish_reason == "length" for episode in episodes),
         "staleness/max": version - oldest,
+        "reward/timeouts": sum(episode[-1].info.get("timeouts", 0) for episode in _episodes([*groups, *dropped])),
+        "tasks/too_long": sum(len(source.table.overlong) for source in sources if source.table),
         "tasks/failed": sum(not group.status.ok for group in dropped),
         "tasks/filtered": sum(group.status.ok for group in dropped),
         **_own_metrics(groups, "episode/"),
@@ -53,7 +55,11 @@ def step_metrics(
 
 def eval_metrics(groups: Sequence[Group], sources: Sequence[Source]) -> dict[str, float]:
     failed = sum(not group.status.ok for group in groups)
-    return {"eval/reward": _mean_reward(groups), "eval/failed": failed} | _by_source(groups, sources, "eval/")
+    return (
+        _own_metrics(groups, "eval/")
+        | {"eval/reward": _mean_reward(groups), "eval/failed": failed}
+        | _by_source(groups, sources, "eval/")
+    )
 
 
 def samples(step: int, groups: Sequence[Group], sources: Sequence[Source], vocabulary: Vocabulary) -> Iterator[Any]:

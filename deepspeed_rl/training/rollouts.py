@@ -38,7 +38,10 @@ def start_rollouts(job: Job, models: Models, stack: ExitStack) -> tuple[Streamin
             config = RolloutConfig(use_graph_capture=rl.rollout.use_graph_capture, kv_cache_tokens=AUXILIARY_CACHE)
             auxiliary[name] = EngineServer(build_rollout(config, guest, load_tokenizer(path)), server)
     options: dict[str, Any] = {"sampling": rl.sampling, "timeout": rl.timeout, "auxiliary_models": auxiliary}
-    shared = [each for source in job.sources for each in (source.workflow, source.remote_reward)]
+    for reward in filter(None, (source.reward for source in job.sources)):
+        stack.callback(reward.close)
+        reward.start()
+    shared = [each for source in job.sources for each in (source.workflow, source.reward)]
     runner = RayRunners(rl.ray, server, shared, **options) if rl.ray else WorkflowRunner(server, **options)
     collector = Collector(rl, job.sources, server, runner)
     stack.callback(collector.close)

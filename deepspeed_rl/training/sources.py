@@ -2,28 +2,26 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..data import load_tasks, task_order
-from ..errors import InputError
+from ..data.columns import listed
+from ..data.locate import Data, read_rows
+from ..data.tasks import TaskTable, header_names, task_order
+from ..errors import InputError, warn_once
 from ..experience import Task
 from ..model.limits import ModelLimits
 from ..model.vocabulary import Vocabulary
-from ..plugins import find_file, load_object
-from ..rewards.scorers import FunctionScorer, Scorer, build_scorer
+from ..plugins import load_object
+from ..rewards.reward import Reward, RewardContext
 from ..seeds import derive_seed
 from ..settings import Settings, TaskSettings
 from ..workflows.environment import EnvSettings, EnvWorkflow, env_maker
 from ..workflows.runner import check_workflow
 from ..workflows.tools import ToolUse
-
-Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 
 @dataclass
@@ -32,7 +30,7 @@ class Given:
 
     data: Data | None = None
     eval_data: Data | None = None
-    reward: str | Callable[..., Any] | None = None
+    reward: Any = None
     workflow: Any = None
     env: Any = None
     tools: Sequence[Callable[..., Any]] | None = None
@@ -46,7 +44,7 @@ class Context:
     folder: Path
     vocabulary: Vocabulary
     limits: ModelLimits
-    device: torch.device
+    rewards: RewardContext
 
 
 class Source:
@@ -58,35 +56,43 @@ class Source:
         self.name, self.weight, self.settings, self._key, self._context = name, weight, settings, key, context
         self.workflow, self.workflow_args = self._workflow(given), settings.workflow_args
         needs_data = self.workflow is None or isinstance(self.workflow, ToolUse)
-        has_default_reward = needs_data and context.rl.algorithm.advantage != "teacher"
-        self.reward = given.reward or settings.reward or ("last_number" if has_default_reward else None)
-        self.scorer: Scorer | None = None
-        if self.reward:
-            self.scorer = build_scorer(
-                self.reward, context.vocabulary, context.device, context.folder, context.rl.steps
-            )
-        # On Ray a user's function runs where the workflow does. Kernels stay on the trainer's device.
-        self.remote_reward = self.scorer if context.rl.ray and isinstance(self.scorer, FunctionScorer) else None
         data = settings.data.train if given.data is None else given.data
         eval_data = settings.data.eval if given.eval_data is None else given.eval_data
-        if isinstance(self.workflow, EnvWorkflow):
-            if data is not None or eval_data is not None or self.reward:
-                raise InputError(f"{key}.env makes its own tasks and rewards. Remove {key}.data and {key}.reward.")
-            self.tasks, self.eval_tasks = [], [self._seed_only()] * self.workflow.settings.eval_episodes
-            return
+        self.reward_spec = given.reward or settings.reward
+        if isinstance(self.workflow, EnvWorkflow) and (data is not None or eval_data is not None or self.reward_spec):
+            raise InputError(f"{key}.env makes its own tasks and rewards. Remove {key}.data and {key}.reward.")
         if data is None and needs_data:
-            raise InputError(f'{key}.data.train is missing. Set it to a JSON Lines file with a "prompt" in each row.')
-        self.tasks, self.eval_tasks = self._load(data, "train", "data"), self._load(eval_data, "eval", "eval_data")
+            raise InputError(f'{key}.data.train is missing. Set it to a file with a "prompt" in each row.')
+        self.table = self._load(data, f"{key}.data.train" if given.data is None else "data", settings.data.train_split)
+        held_out = self._load(
+            eval_data, f"{key}.data.eval" if given.eval_data is None else "eval_data", settings.data.eval_split
+        )
 
-    def task(self, place: int) -> Task:
-        """The task at this place of an endless stream."""
-        if not self.tasks:
-            return self._seed_only()
+        if self.table and not self.reward_spec and needs_data and context.rl.algorithm.advantage != "teacher":
+            self.reward_spec = _default_reward(self.table)
+        self.reward = Reward(self.reward_spec, context.rewards) if self.reward_spec else None
+        for table in filter(None, (self.table, held_out)):
+            self._check_against_reward(table)
+        tasks = [Task()] * self.workflow.settings.eval_episodes if isinstance(self.workflow, EnvWorkflow) else []
+        tasks += filter(None, map(held_out.get, range(len(held_out)))) if held_out else []
+        self.eval_tasks = list(map(self._equipped, tasks))
+        self.too_long_to_evaluate = len(held_out.overlong) if held_out else 0
+
+    def stream(self) -> Iterator[Task]:
+        """Endless. Each epoch holds every row once, but for those that are too long."""
         seed = derive_seed(self._context.rl.seed, self.name) if self.name else self._context.rl.seed
-        return self.tasks[task_order(len(self.tasks), range(place, place + 1), seed, self.settings.data.shuffle)[0]]
+        for place in count():
+            if not self.table:
+                yield self._equipped(Task())
+                continue
+            (index,) = task_order(len(self.table), range(place, place + 1), seed, self.settings.data.shuffle)
+            if task := self.table.get(index):
+                yield self._equipped(task)
+            elif self.settings.data.overlong == "refuse":  # the check at the start saw only the longest texts
+                warn_once("Some prompts are too long. They are skipped, and tasks/too_long counts them.")
 
-    def _seed_only(self) -> Task:
-        return Task(workflow=self.workflow, workflow_args=self.workflow_args, reward=self.remote_reward)
+    def _equipped(self, task: Task) -> Task:
+        return replace(task, workflow=self.workflow, workflow_args=self.workflow_args, reward=self.reward)
 
     def _workflow(self, given: Given) -> Any:
         settings, key, context = self.settings, self._key, self._context
@@ -116,24 +122,42 @@ class Source:
         env, tokenizer = env or EnvSettings(), context.vocabulary.tokenizer
         return EnvWorkflow(env_maker(env, given.env, tokenizer, context.rl.seed, context.folder), env)
 
-    def _load(self, data: Data | None, split: str, name: str) -> list[Task]:
+    def _load(self, data: Data | None, key: str, split: str) -> TaskTable | None:
         if data is None:
-            return []
+            return None
         context, rl, settings = self._context, self._context.rl, self.settings.data
-        key = f"{self._key}.data.{split}"
-        rows = find_file(os.fspath(data), context.folder, key) if isinstance(data, str | os.PathLike) else data
-        tasks = load_tasks(
-            rows, name, settings, context.vocabulary.tokenizer, context.limits, rl.sampling.max_new_tokens
-        )
-        if self.scorer:
-            self.scorer.check(tasks, settings.answer_key)
-        longest = max(tasks, key=lambda task: len(task.prompt_ids))
-        needed = len(longest.prompt_ids) + rl.sampling.max_new_tokens - 1
-        if needed > (rl.rollout.kv_cache_tokens or needed):
-            raise InputError(f"{longest.source} needs {needed} tokens of KV cache. Raise rl.rollout.kv_cache_tokens.")
-        for task in tasks:
-            task.workflow, task.workflow_args, task.reward = self.workflow, self.workflow_args, self.remote_reward
-        return tasks
+        new, cache, longest = rl.sampling.max_new_tokens, rl.rollout.kv_cache_tokens, settings.max_prompt_tokens
+        window = context.limits.context
+        limits = [
+            (
+                window - new,
+                f"+ {new} new ones exceed the model's context of {window}. Lower rl.sampling.max_new_tokens",
+            ),
+            (cache and cache + 1 - new, f"+ {new} new ones exceed the KV cache. Raise rl.rollout.kv_cache_tokens"),
+            (longest, f"exceed data.max_prompt_tokens, {longest}. Raise it"),
+        ]
+        limit, why = min((limit, why) for limit, why in limits if limit is not None)
+        rows = read_rows(data, key, split, settings.subset, context.folder, header_names(settings))
+        name = os.fspath(data) if isinstance(data, str | os.PathLike) else key
+        return TaskTable(rows, name, settings, context.vocabulary.tokenizer, context.limits.vocab_size, limit, why)
+
+    def _check_against_reward(self, table: TaskTable) -> None:
+        columns = [name for name in table.columns if (name,) != table.prompt_path]
+        for scorer in self.reward.scorers.values() if self.reward else ():
+            scorer.check_columns(columns, table.answer_path is not None, table.source(0))
+            if scorer.check_answer and table.answer_path is None:
+                raise InputError(
+                    f"{table.source(0)} has no column of answers, which the reward {scorer.name} needs. Choose another "
+                    f"reward, or set data.answer_key to one of: {listed(table.row(0))}."
+                )
+            if scorer.check_answer:
+                table.check_answers(scorer.check_answer)
+
+
+def _default_reward(table: TaskTable) -> str:
+    """`last_number` would take \\frac{1}{2} for 2."""
+    finals = (answer.rpartition("####")[2] for answer in table.answers if isinstance(answer, str))
+    return "boxed" if any("\\" in final for final in finals) else "last_number"
 
 
 def _check_arguments(function: Any, first: list[Any], arguments: dict[str, Any], key: str) -> None:
@@ -156,11 +180,12 @@ def build_sources(given: Given, context: Context) -> list[Source]:
 def task_stream(sources: Sequence[Source], seed: int, groups_per_step: int) -> Iterator[tuple[int, Task]]:
     """Each task after its source's index. At any point, every source has had its share, to within one task."""
     taken, total = [0] * len(sources), sum(source.weight for source in sources)
+    streams = [source.stream() for source in sources]
     for index in count():
         due = [(index + 1) * source.weight / total - had for source, had in zip(sources, taken, strict=True)]
         chosen = due.index(max(due))
         batch, place = divmod(index, groups_per_step)
-        task = sources[chosen].task(taken[chosen])
+        task = next(streams[chosen])
         taken[chosen] += 1
         yield (
             chosen,

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from tqdm.auto import tqdm
 
 from ..config import Config, read_config
+from ..data.locate import Data
 from ..errors import InputError
 from . import ranks
 from .callbacks import Callback, RunState
@@ -19,7 +20,7 @@ from .metrics import eval_metrics, samples, step_metrics
 from .models import Models
 from .rollouts import start_rollouts
 from .run_folder import RunFolder
-from .sources import Data, Given
+from .sources import Given
 from .update import Updater
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Trainer:
         tokenizer: Any = None,
         data: Data | None = None,
         eval_data: Data | None = None,
-        reward: str | Callable[..., Any] | None = None,
+        reward: Any = None,
         workflow: Any = None,
         env: Any = None,
         tools: Sequence[Callable[..., Any]] | None = None,
@@ -100,6 +101,7 @@ class Trainer:
         self._warned_of_truncation = False
         if dist.get_rank() == 0:
             self._folder.start(job.resolved_config())
+        logger.info("%s", job.describe(examples=0))
         if rl.checkpoint.every is not None:
             logger.warning("rl.checkpoint has no effect: this version writes only final/, at the end.")
         if device.type == "cpu":

@@ -1,12 +1,11 @@
 """OpenAI clients for the policy and for auxiliary models. Nothing starts until a workflow asks for one."""
 
-import os
 import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError, suggest
-from ..plugins import import_extra
+from ..plugins import api_key, import_extra
 from ..seeds import derive_seed
 from .handle import Model, ModelHandle
 
@@ -21,12 +20,6 @@ class AuxiliarySettings:
     model: str
     base_url: str | None = None
     api_key_env: str | None = None  # the variable's name, since the config is copied to the run's folder
-
-    def api_key(self) -> str:
-        """Never OPENAI_API_KEY unasked: it would go to whatever host the URL names."""
-        if self.api_key_env and self.api_key_env not in os.environ:
-            raise InputError(f"The key for {self.base_url} should be in the variable {self.api_key_env}. Set it.")
-        return os.environ[self.api_key_env] if self.api_key_env else "none"
 
 
 class Clients:
@@ -54,7 +47,13 @@ class Clients:
             raise InputError(f"There is no auxiliary model {name!r}. {hint}")
         model = self._auxiliary_models[name]
         if isinstance(model, AuxiliarySettings):
-            return self._client(model.model, is_async, is_local=False, base_url=model.base_url, api_key=model.api_key())
+            return self._client(
+                model.model,
+                is_async,
+                is_local=False,
+                base_url=model.base_url,
+                api_key=api_key(model.api_key_env, model.base_url) or "none",
+            )
         return self._local(self.endpoint.key_of(handle, name, lambda: self._guest(model, name, handle)), name, is_async)
 
     def forget(self, handle: ModelHandle) -> None:
@@ -74,7 +73,7 @@ class Clients:
             self._endpoint.close()
 
     def _guest(self, model: Model, name: str, host: ModelHandle) -> ModelHandle:
-        return ModelHandle(model, derive_seed(host.seed, name), host.clock, self)
+        return ModelHandle(model, derive_seed(host.seed, name), host.clock, self, {})
 
     def _local(self, key: str, name: str, is_async: bool) -> Any:
         # A call may wait for a whole update, and a retry would be recorded as another turn.

@@ -65,7 +65,6 @@ class Model:
 
     service: Service
     sampling: SamplingConfig
-    template_options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.vocabulary = Vocabulary(self.service.tokenizer)
@@ -74,7 +73,10 @@ class Model:
 class ModelHandle:
     """Records every call. Each turn's seed follows from the run's."""
 
-    def __init__(self, model: Model, seed: int, clock: Clock, clients: "Clients") -> None:
+    def __init__(
+        self, model: Model, seed: int, clock: Clock, clients: "Clients", template_args: dict[str, Any]
+    ) -> None:
+        self._template_args = template_args
         self.model, self.seed, self.clock, self._clients = model, seed, clock, clients
         self.tokenizer, self.repeats = model.service.tokenizer, [self]
         self._lock = threading.Lock()  # the endpoint calls from another thread
@@ -203,7 +205,7 @@ class ModelHandle:
             return message if text is None else {"role": "assistant", "content": text}
 
         versions = [messages, list(map(as_written, messages))] if self._written else [messages]
-        texts = [render_chat(version, tools, self.tokenizer, self.model.template_options) for version in versions]
+        texts = [render_chat(version, tools, self.tokenizer, self._template_args) for version in versions]
         return max(texts, key=lambda text: self._transcript.known_prefix(text)[0])
 
     async def _wait(self, start: Callable[[], Any]) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..experience import Task
+from ..rewards.reward import Reward
 from ..rollout.base import Completion, SamplingConfig
 from ..rollout.server import Watcher
 from ..threads import settle
@@ -50,6 +51,8 @@ class Relay:
         self._runner = WorkflowRunner(
             self._policy, **options | {"auxiliary_models": options["auxiliary_models"] | relayed}
         )
+        for reward in self._rewards():
+            reward.start()
         self._ids, self._waiting = itertools.count(), dict[int, Future[Any]]()
         self._calls: asyncio.Queue[Call] = asyncio.Queue()
 
@@ -76,6 +79,11 @@ class Relay:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._runner.close)
+        for reward in self._rewards():
+            reward.close()
+
+    def _rewards(self) -> list[Reward]:
+        return [each for each in self._shared if isinstance(each, Reward)]
 
     def _ask(self, model: str | None, method: str, *arguments: Any) -> "Future[Any]":
         call = Call(next(self._ids), model, method, arguments)

@@ -11,7 +11,8 @@ from typing import Any
 
 from ..errors import InputError
 from ..experience import Experience, ExperienceId, Task, episode_reward
-from ..rewards.scorers import FunctionScorer, score_episodes
+from ..rewards.reward import Reward, RewardContext
+from ..rewards.scorer import RewardError
 from ..rollout.base import SamplingConfig
 from ..rollout.server import EngineServer
 from ..rollout.streaming import StreamingEngine
@@ -44,12 +45,12 @@ class WorkflowRunner:
 
     def __init__(
         self, engine: Any, sampling: SamplingConfig | None = None, *, timeout: float | None = TIMEOUT_SECONDS,
-        auxiliary_models: Mapping[str, Any] | None = None, chat_template_args: Mapping[str, Any] | None = None,
+        auxiliary_models: Mapping[str, Any] | None = None,
     ) -> None:  # fmt: skip
         self.server = EngineServer(engine) if isinstance(engine, StreamingEngine) else engine
         self.timeout = timeout
         self.counts: Counter[str] = Counter()  # of tasks: "ok" and "failed"
-        self._model = Model(self.server, sampling or SamplingConfig(256), dict(chat_template_args or {}))
+        self._model = Model(self.server, sampling or SamplingConfig(256))
         self._model.sampling.check()
         self._clients = Clients({name: self._auxiliary(each) for name, each in (auxiliary_models or {}).items()})
         self._spare: dict[type, list[tuple[dict[str, Any], Workflow, Strand]]] = {}
@@ -127,9 +128,16 @@ class WorkflowRunner:
         players = [asyncio.ensure_future(self._run(task, share)) for share in shares]
         try:
             episodes = [episode for share in await asyncio.gather(*players) for episode in share]
-            if task.reward:
-                scorer = FunctionScorer.for_task(task, self._model.vocabulary)
-                await Strand().call(score_episodes, scorer, [task] * len(episodes), episodes, self.server.version)
+            if isinstance(task.reward, Reward):  # the trainer's, which finishes it on the device
+                await task.reward.score_early(task, episodes, self.server.version)
+            elif task.reward:
+                reward = Reward(task.reward, RewardContext(self._model.vocabulary))
+                await reward.score_early(task, episodes, self.server.version)
+                await Strand().call(reward.finish, [task] * len(episodes), episodes, self.server.version)
+        except RewardError as error:
+            if isinstance(task.reward, Reward):
+                raise
+            return self._failure(task, error, time.perf_counter() - start), []
         except Exception as error:
             return self._failure(task, error, time.perf_counter() - start), []
         finally:
@@ -152,7 +160,8 @@ class WorkflowRunner:
     async def _run(self, task: Task, runs: range) -> list[list[Experience]]:
         """One call of the workflow, and an episode for each of `runs`."""
         clock, version = Clock(), self.server.version
-        handles = [ModelHandle(self._model, derive_seed(task.seed or 0, run), clock, self._clients) for run in runs]
+        seeds = (derive_seed(task.seed or 0, run) for run in runs)
+        handles = [ModelHandle(self._model, seed, clock, self._clients, task.chat_template_args) for seed in seeds]
         handles[0].repeats = handles
         work = asyncio.ensure_future(self._call_workflow(task.own_copy(), handles[0]))
         try:

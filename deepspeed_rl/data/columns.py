@@ -1,0 +1,78 @@
+"""Finds the prompt and the answer among a row's columns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+from ..errors import InputError, suggest
+
+ColumnPath = tuple[str, ...]
+
+# An earlier line wins. Two names of one line are ambiguous. Nested columns count only if no plain one fits.
+PROMPT_NAMES = (("prompt",), ("question", "problem", "query", "instruction", "input", "messages", "context_messages"))
+ANSWER_NAMES = (
+    ("reward_model.ground_truth",),  # verl's
+    ("answer",),
+    ("ground_truth", "final_answer", "expected_answer", "gt_answer", "label", "target", "gold"),
+    ("solution",),  # beside an answer, this is the worked one
+)
+
+
+def _plain(name: Any) -> str:
+    return str(name).strip().lower().replace(" ", "_").replace("-", "_")
+
+
+def _paths(row: Mapping[str, Any], above: ColumnPath = ()) -> Iterator[ColumnPath]:
+    for name, value in row.items():
+        yield (*above, name)
+        if isinstance(value, Mapping):
+            yield from _paths(value, (*above, name))
+
+
+def dotted(path: ColumnPath) -> str:
+    return ".".join(map(str, path))
+
+
+def find_column(
+    row: Mapping[str, Any], given: str | None, usual: Sequence[Sequence[str]], key: str, source: str
+) -> ColumnPath | None:
+    """`key` is the setting that names it. Letter case matters only where two columns differ in nothing else."""
+    paths = list(_paths(row))
+    if given:
+        same = [p for p in paths if dotted(p) == given] or [p for p in paths if _plain(dotted(p)) == _plain(given)]
+        if not same:
+            raise InputError(
+                f"{source} has no column {given!r}, which {key} names. {suggest(given, map(dotted, paths))}"
+            )
+        return same[0]
+    for name_of in dotted, lambda path: path[-1]:
+        for names in usual:
+            if found := [path for path in paths if _plain(name_of(path)) in names]:
+                if len(found) > 1:
+                    raise InputError(
+                        f"{source} has both {dotted(found[0])!r} and {dotted(found[1])!r}. Choose one with {key}. "
+                        f"Its columns are: {listed(row)}."
+                    )
+                return found[0]
+    return None
+
+
+def listed(row: Mapping[str, Any]) -> str:
+    return ", ".join(repr(dotted(path)) for path in _paths(row))
+
+
+def value_at(row: Any, path: ColumnPath | None) -> Any:
+    """None where the row has no such column. Rows of one file may spell it in different cases."""
+    for name in path or ():
+        if not isinstance(row, Mapping):
+            return None
+        row = row[name] if name in row else next((v for k, v in row.items() if _plain(k) == _plain(name)), None)
+    return row if path else None
+
+
+def answer_text(answer: Any) -> Any:
+    """A number as the text that a clean file would hold. Anything else stays as it is."""
+    if isinstance(answer, float | Decimal):
+        text = f"{Decimal(str(answer)):f}"  # never with an exponent
+        return text.rstrip("0").removesuffix(".") if "." in text else text
+    return str(answer) if type(answer) is int else answer

@@ -1,0 +1,148 @@
+"""Reads rows from files. Each comes after its place: what goes before a number in a message, and the number."""
+
+import csv
+import itertools
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, first_line
+from ..plugins import import_extra
+
+Rows = Iterator[tuple[str, int, Any]]
+
+MAX_ROW_CHARACTERS = 16 << 20
+MAX_TITLE_LINES = 20
+DELIMITERS = ",;\t|"
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+
+
+def read_file(path: Path, header_names: Collection[str]) -> Rows:
+    """A table's header is the first line that holds one of `header_names`, which are in lower case."""
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".parquet":
+            yield from _parquet(path)
+        elif suffix in (".csv", ".tsv", ".txt"):
+            yield from _table(path, header_names)
+        elif suffix in (".jsonl", ".ndjson", ".json"):
+            yield from _json(path)
+        else:
+            raise InputError(f"{path} has an unknown format. Save it as one of: {', '.join(SUFFIXES)}.")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from None
+
+
+def _lines(path: Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
+    with path.open("rb") as raw:
+        encoding = json.detect_encoding(raw.read(4))
+    try:
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            for number, line in enumerate(iter(lambda: file.readline(limit + 1 or -1), ""), 1):
+                if 0 <= limit < len(line):
+                    raise InputError(
+                        f"{path}, line {number} is longer than the {limit:,} characters that a row may have."
+                    )
+                if not line.isascii():
+                    line.encode()
+                yield line.removeprefix("\ufeff")  # files that were joined have several
+    except UnicodeEncodeError:
+        raise InputError(f"{path}, line {number} is not UTF-8 text. Save the file in UTF-8.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not valid {encoding} text. Save it in UTF-8.") from None
+
+
+def _json(path: Path) -> Rows:
+    """Either suffix may hold either form, as they often do."""
+    first = next((line.strip() for line in _lines(path, limit=-1) if line.strip()), "")
+    if first.startswith("[") or first == "{" or path.suffix.lower() == ".json":
+        try:
+            whole = json.loads("".join(_lines(path, limit=-1)) or "[]")
+        except json.JSONDecodeError as error:
+            if error.msg != "Extra data" or first == "{":
+                raise InputError(f"{path}, line {error.lineno} is not valid JSON ({error.msg}).") from None
+        else:
+            yield from zip(itertools.repeat(f"{path}, item "), itertools.count(1), _rows_in(whole))
+            return
+    place = f"{path}, line "
+    for number, line in enumerate(_lines(path), 1):
+        if not line.isspace():
+            try:
+                yield place, number, json.loads(line)
+            except json.JSONDecodeError as error:
+                raise InputError(
+                    f"{place}{number} is not valid JSON ({error.msg}, column {error.colno}). "
+                    "Write one JSON object on each line."
+                ) from None
+
+
+def _rows_in(whole: Any) -> list[Any]:
+    """A list of rows, an object around one such list, an object of equally long columns, or a single row."""
+    if not isinstance(whole, dict):
+        return whole if isinstance(whole, list) else [whole]
+    lists = [value for value in whole.values() if isinstance(value, list) and value]
+    tables = [value for value in lists if isinstance(value[0], dict) and "role" not in value[0]]
+    if len(tables) == 1:
+        return tables[0]
+    if len(lists) == len(whole) and len(set(map(len, lists))) == 1 and not any(isinstance(v[0], dict) for v in lists):
+        return [dict(zip(whole, values, strict=True)) for values in zip(*lists, strict=True)]
+    return [whole]
+
+
+def _find_header(path: Path, names: Collection[str]) -> tuple[int, str]:
+    """The lines before the header, and the delimiter."""
+    lines = list(itertools.islice(_lines(path), MAX_TITLE_LINES))
+    delimiters = sorted(DELIMITERS, key=lambda d: d != ("\t" if path.suffix.lower() == ".tsv" else ","))
+    found = []
+    for (index, line), delimiter in itertools.product(enumerate(lines), delimiters):
+        cells = [
+            cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        ]
+        if any(cells):
+            found.append((any(cell in names for cell in cells), -index, len(cells), delimiter))
+    _, index, _, delimiter = max(found, key=lambda each: each[:3], default=(False, 0, 0, ","))
+    return -index, delimiter
+
+
+def _table(path: Path, header_names: Collection[str]) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    (skipped, delimiter), place = _find_header(path, header_names), f"{path}, line "
+    reader = csv.reader(itertools.islice(_lines(path), skipped, None), delimiter=delimiter, strict=True)
+    number = skipped + 1
+    try:
+        header = [name.strip() for name in next(reader, [])]
+        if repeated := [name for name in header if name and header.count(name) > 1]:
+            raise InputError(f"{place}{number} has the column {repeated[0]!r} twice. Rename one.")
+        number = skipped + reader.line_num + 1
+        for cells in reader:
+            if any(map(str.strip, cells[len(header) :])):
+                raise InputError(
+                    f"{place}{number} has {len(cells)} cells, and the header {len(header)}. "
+                    f'Put a cell that holds {delimiter!r} in "quotes".'
+                )
+            if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
+                yield place, number, {name: _cell(text) for name, text in zip(header, cells, strict=False) if name}
+            number = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{place}{number} is not a valid row: {error}. Check its quotes.") from None
+
+
+def _cell(text: str) -> Any:
+    """A table can hold a chat only as JSON."""
+    if text.startswith("[{") and '"role"' in text:
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError:
+            pass
+    return text
+
+
+def _parquet(path: Path) -> Rows:
+    parquet, place = import_extra("pyarrow.parquet", "data", f"Reading {path}"), f"{path}, row "
+    try:
+        with parquet.ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(4096) for row in batch.to_pylist())
+            yield from zip(itertools.repeat(place), itertools.count(1), rows)
+    except ValueError as error:
+        raise InputError(f"{path} is not a valid parquet file: {first_line(error)}") from None

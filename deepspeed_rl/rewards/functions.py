@@ -1,0 +1,93 @@
+"""A user's function: in worker processes if it can be sent there, and in the workflows' loop if it is async."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Collection, Sequence
+from typing import Any
+
+from ..errors import warn_once
+from ..threads import is_async, run_to_end
+from .pool import CannotSend, NoAnswer, WorkerPool
+from .scorer import RewardError, Sample, Score, Scorer
+from .signatures import Signature
+
+logger = logging.getLogger(__name__)
+
+
+class FunctionScorer(Scorer):
+    def __init__(self, function: Any, signature: Signature, workers: int, seconds: float | None) -> None:
+        self._function, self._signature, self._workers, self._seconds = function, signature, workers, seconds
+        self.name, self.is_early = signature.name, bool(workers) or is_async(function)
+        self._pool: WorkerPool | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a Ray runner, which starts workers of its own."""
+        return vars(self) | {"_pool": None}
+
+    def check_columns(self, columns: Collection[str], has_answers: bool, source: str) -> None:
+        self._signature.check_columns(columns, has_answers, source)
+
+    def start(self) -> None:
+        if self.is_early and not is_async(self._function):
+            try:
+                self._pool = WorkerPool(self._function, self.name, self._workers, self._seconds)
+            except CannotSend as reason:
+                self.is_early = False
+                logger.warning(
+                    "The reward %s cannot be sent to a worker: %s. As a fallback it runs in the trainer's main thread, "
+                    "after decoding and without a time limit.", self.name, reason,
+                )  # fmt: skip
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        scores = []
+        for batch in self._batches(samples):
+            args, kwargs = self._signature.call_for(batch)
+            result = self._function(*args, **kwargs)
+            scores += self._signature.read(
+                run_to_end(_awaited(result)) if inspect.isawaitable(result) else result, batch
+            )
+        return scores
+
+    async def score_early(self, samples: Sequence[Sample]) -> list[Score]:
+        return [
+            score
+            for scores in await asyncio.gather(*map(self._within_limit, self._batches(samples)))
+            for score in scores
+        ]
+
+    def _batches(self, samples: Sequence[Sample]) -> list[Sequence[Sample]]:
+        return [[sample] for sample in samples] if self._signature.style == "verl" else [samples]
+
+    async def _within_limit(self, batch: Sequence[Sample]) -> list[Score]:
+        try:
+            return self._signature.read(await self._call(*self._signature.call_for(batch)), batch)
+        except NoAnswer as reason:
+            if len(batch) > 1:  # one sample must not cost the others their scores
+                return [score for (score,) in await asyncio.gather(*(self._within_limit([each]) for each in batch))]
+            warn_once(
+                f"The reward {self.name} gave no answer for a sample: {reason}. Such samples are left out of their "
+                "groups and counted as timeouts. rl.reward_timeout sets the limit."
+            )
+            return [Score(None, {}, is_lost=True)]
+
+    async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._pool:
+            return await asyncio.wrap_future(self._pool.submit(args, kwargs))
+        call = asyncio.ensure_future(self._function(*args, **kwargs))
+        try:
+            if not (await asyncio.wait([call], timeout=self._seconds))[0]:
+                raise NoAnswer(f"it took more than {self._seconds:g} s")
+        finally:
+            call.cancel()
+        if error := call.exception():
+            raise RewardError(f"The reward {self.name} raised {error!r}") from error
+        return call.result()
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable

@@ -1,0 +1,91 @@
+"""Rewards that run where the model does: kernels on the tokens, and reward models."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import InputError, warn_once
+from ..kernels.last_number import ByteTable, match_last_number
+from ..kernels.text_match import match_text
+from ..model.layouts import upload
+from ..model.limits import context_length
+from ..model.loading import load_classifier, load_classifier_config, load_tokenizer
+from ..model.vocabulary import Vocabulary
+from .builtin import answer_number, wanted
+from .scorer import Sample, Score, Scorer
+
+KERNELS = ("last_number", "gsm8k", "exact_match", "contains", "boxed")
+
+
+class KernelScorer(Scorer):
+    def __init__(self, name: Any, vocabulary: Vocabulary, device: torch.device) -> None:
+        self.name, self._vocabulary, self._device = name, vocabulary, device
+        self._match: Any = match_last_number if name == "last_number" else functools.partial(match_text, name)
+        self._prepare: Any = answer_number if name == "last_number" else functools.partial(wanted, name)
+        self.check_answer = self._prepare
+
+    @functools.cached_property
+    def _table(self) -> ByteTable:
+        return ByteTable.of(self._vocabulary.pieces(), self._device)
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        lengths = np.array([len(sample.ids) for sample in samples])
+        ids = np.zeros((len(samples), lengths.max()), np.int64)
+        for row, sample in zip(ids, samples, strict=True):
+            row[: len(sample.ids)] = sample.ids
+        answers = [self._prepare(sample.task.answer) for sample in samples]
+        values = self._match(upload(ids, self._device), upload(lengths, self._device), self._table, answers)
+        return [Score(value, {}) for value in values.tolist()]
+
+
+class ModelScorer(Scorer):
+    """A sequence classifier reads the prompt and the reply. It is whole on every rank, so it runs no collective."""
+
+    name = "reward_model"
+
+    def __init__(
+        self, vocabulary: Vocabulary, device: torch.device, model: str, label: int | None = None, batch_size: int = 16
+    ) -> None:
+        self._vocabulary, self._device, self._path, self._label = vocabulary, device, model, label or 0
+        config, self._tokenizer = load_classifier_config(model), load_tokenizer(model)
+        if not (config.num_labels == 1 and label is None) and label not in range(config.num_labels):
+            raise InputError(f"The reward model has {config.num_labels} labels. Choose the reward's with args.label.")
+        self._limit = min(context_length(config), self._tokenizer.model_max_length)
+        self._pad_id = config.get_text_config().pad_token_id
+        self._batch_size = 1 if self._pad_id is None else max(1, batch_size)  # it finds a row's end by the pad id
+        self._model: Any = None
+
+    def start(self) -> None:
+        has_bf16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._model = load_classifier(self._path, torch.bfloat16 if has_bf16 else torch.float32).to(self._device)
+
+    def close(self) -> None:
+        self._model = None
+
+    @torch.no_grad()
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        rows, values = list(map(self._encode, samples)), [0.0] * len(samples)
+        order = sorted(range(len(rows)), key=lambda i: len(rows[i]))
+        for batch in (order[i : i + self._batch_size] for i in range(0, len(order), self._batch_size)):
+            width = len(rows[batch[-1]])
+            ids = upload([rows[i] + [self._pad_id] * (width - len(rows[i])) for i in batch], self._device)
+            mask = upload([[1] * len(rows[i]) + [0] * (width - len(rows[i])) for i in batch], self._device)
+            logits = self._model(input_ids=ids, attention_mask=mask).logits[:, self._label]
+            for i, value in zip(batch, logits.tolist(), strict=True):
+                values[i] = value
+        return [Score(value, {}) for value in values]
+
+    def _encode(self, sample: Sample) -> list[int]:
+        prompt, reply, tokenizer = sample.task.prompt, self._vocabulary.text(sample.ids), self._tokenizer
+        if isinstance(prompt, str) or not tokenizer.chat_template:
+            text = prompt if isinstance(prompt, str) else "".join(f"{message['content']}\n" for message in prompt)
+            ids = tokenizer.encode(text + reply, verbose=False)
+        else:
+            text = tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": reply}], tokenize=False)
+            ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if len(ids) > self._limit:
+            warn_once(f"Some samples exceed the reward model's {self._limit} tokens. It reads only their ends.")
+        return ids[:1] + ids[1:][1 - self._limit :]

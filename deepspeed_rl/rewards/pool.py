@@ -1,0 +1,137 @@
+"""Worker processes for one function. Each has a thread that feeds it, and that replaces it when it is stuck."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from ..errors import first_line
+from ..plugins import loaded_files
+from .scorer import RewardError
+
+MAX_PICKLED_BYTES = 1 << 20  # more means that it holds a model
+LOADING_SECONDS = 600
+
+
+class CannotSend(RewardError):
+    """The function cannot run in another process; the message says why."""
+
+
+class NoAnswer(Exception):
+    """The call ran out of time, or its process died."""
+
+
+class _Bounded:
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def write(self, data: bytes) -> None:
+        self.data += data
+        if len(self.data) > MAX_PICKLED_BYTES:
+            raise CannotSend("it holds too much data")
+
+
+def _pickled(function: Callable[..., Any]) -> bytes:
+    if getattr(function, "__closure__", None) and "<locals>" in function.__qualname__:
+        raise CannotSend("it shares variables with the function around it")
+    try:
+        cloudpickle.dump(function, file := _Bounded())
+    except Exception as error:
+        raise CannotSend(first_line(error)) from None
+    return bytes(file.data)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.connection, theirs = Pipe()
+        # Not multiprocessing, which would run the user's main script again. A session of its own spares it Ctrl-C.
+        command = [sys.executable, "-c", "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"]
+        self.process = subprocess.Popen(
+            [*command, str(Path(__file__).with_name("worker.py")), str(theirs.fileno())], pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL, start_new_session=True, env=os.environ | {"OMP_NUM_THREADS": "1"},
+        )  # fmt: skip
+        theirs.close()
+
+    def ask(self, message: bytes, seconds: float | None) -> tuple[bool, Any]:
+        try:
+            self.connection.send_bytes(message)
+            if self.connection.poll(seconds):
+                return self.connection.recv()
+        except (EOFError, OSError):
+            raise NoAnswer("its process died") from None
+        raise NoAnswer(f"it took more than {seconds:g} s")
+
+    def kill(self) -> None:
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # with whatever it has started
+            self.process.wait()
+
+
+class WorkerPool:
+    """Processes start as they are needed. The time limit does not count their start."""
+
+    def __init__(self, function: Callable[..., Any], name: str, size: int, seconds: float | None) -> None:
+        pickled, self._name, self._seconds = _pickled(function), name, seconds
+        files = [(m.__name__, m.__file__) for m in loaded_files if m.__name__.encode() in pickled]
+        self._greeting = pickle.dumps((sys.path, list(dict(files).items()), pickled))
+        self._threads, self._lock = ThreadPoolExecutor(size, "reward"), threading.Lock()
+        self._workers: dict[int, _Worker] = {}  # by thread
+        self._is_closed = False
+        try:
+            self._threads.submit(self._own_worker).result()
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Future[Any]":
+        return self._threads.submit(self._call, args, kwargs)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for worker in list(self._workers.values()):
+                worker.kill()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _own_worker(self) -> _Worker:
+        if (worker := self._workers.get(threading.get_ident())) is None:
+            with self._lock:
+                if self._is_closed:
+                    raise NoAnswer("the run has ended")
+                worker = self._workers[threading.get_ident()] = _Worker()
+            try:
+                is_loaded, problem = worker.ask(self._greeting, LOADING_SECONDS)
+            except NoAnswer as error:
+                is_loaded, problem = False, str(error)
+            if not is_loaded:
+                self._workers.pop(threading.get_ident()).kill()
+                raise CannotSend(f"a worker cannot load it: {problem.strip().splitlines()[-1]}")
+        return worker
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            message = cloudpickle.dumps((args, kwargs))
+        except Exception as error:
+            raise RewardError(
+                f"The data cannot be sent to the reward {self._name}. Set rl.reward_workers to 0."
+            ) from error
+        try:
+            is_ok, outcome = self._own_worker().ask(message, self._seconds)
+        except NoAnswer:
+            if worker := self._workers.pop(threading.get_ident(), None):
+                worker.kill()
+            raise
+        if not is_ok:
+            raise RewardError(f"The reward {self._name} raised an error:\n\n{outcome}")
+        return outcome

@@ -1,0 +1,129 @@
+"""Rewards behind a URL: a server that speaks OpenRLHF's protocol, and a language model as a judge."""
+
+import asyncio
+import http.client
+import json
+import re
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ..errors import InputError, first_line, warn_once
+from ..model.vocabulary import Vocabulary
+from ..plugins import api_key
+from ..threads import run_to_end
+from .scorer import BadScore, Sample, Score, Scorer
+from .signatures import openrlhf_lists, read_scores
+
+MAX_CONNECTIONS = 32
+FIRST_PAUSE_SECONDS = 0.5
+JUDGE_PROMPT = (
+    "Grade the response to the task.\n\nTask:\n{prompt}\n\nReference answer:\n{answer}\n\nResponse:\n{completion}\n\n"
+    'End with a line "Score: N", where N goes from 0 for the worst to {scale} for the best.'
+)
+
+
+class _Remote(Scorer):
+    is_early = True
+
+    def __init__(self, url: str, api_key_env: str | None, timeout: float, retries: int) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise InputError(f"The reward {self.name} needs a URL that starts with http:// or https://; got {url!r}.")
+        self._url, self._api_key_env, self._timeout, self._retries = url, api_key_env, timeout, retries
+        self._threads: ThreadPoolExecutor | None = None
+        api_key(api_key_env, url)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_threads": None}
+
+    def start(self) -> None:
+        self._threads = ThreadPoolExecutor(MAX_CONNECTIONS, self.name)
+
+    def close(self) -> None:
+        if self._threads:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        return run_to_end(self.score_early(samples))
+
+    async def _post(self, body: dict[str, Any]) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._post_with_retries, body)
+
+    def _post_with_retries(self, body: dict[str, Any]) -> Any:
+        """A server that stays away fails the task, so a run outlasts a short outage and stops in a long one."""
+        request = urllib.request.Request(self._url, json.dumps(body, default=str).encode())
+        request.add_header("Content-Type", "application/json")
+        if key := api_key(self._api_key_env, self._url):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        for attempt in range(self._retries + 1):
+            time.sleep(FIRST_PAUSE_SECONDS * (2**attempt - 1))
+            try:
+                with urllib.request.urlopen(request, timeout=self._timeout) as response:
+                    return json.load(response)
+            except urllib.error.HTTPError as error:
+                problem = f"status {error.code}, {error.read(200)!r}"
+                if error.code < 500 and error.code not in (408, 429):
+                    break
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                problem = first_line(error)
+        raise ConnectionError(f"The reward {self.name} got no answer from {self._url}: {problem}")
+
+
+class HttpScorer(_Remote):
+    name = "http"
+
+    def __init__(
+        self, vocabulary: Vocabulary, url: str, api_key_env: str | None = None, timeout: float = 60, retries: int = 3
+    ) -> None:
+        super().__init__(url, api_key_env, timeout, retries)
+        self._vocabulary = vocabulary
+
+    async def score_early(self, samples: Sequence[Sample]) -> list[Score]:
+        body = dict(zip(("query", "prompts", "labels"), openrlhf_lists(samples, self._vocabulary), strict=True))
+        return read_scores(await self._post(body), samples, self.name)
+
+
+class JudgeScorer(_Remote):
+    """The reward is the judge's score over `scale`."""
+
+    name = "judge"
+
+    def __init__(
+        self, vocabulary: Vocabulary, base_url: str, model: str, api_key_env: str | None = None,
+        prompt: str = JUDGE_PROMPT, scale: float = 10, request: dict[str, Any] | None = None, timeout: float = 120,
+        retries: int = 3,
+    ) -> None:  # fmt: skip
+        super().__init__(f"{base_url.rstrip('/')}/chat/completions", api_key_env, timeout, retries)
+        if "{completion}" not in prompt or not scale > 0:
+            raise InputError("The judge needs a prompt that contains {completion}, and a scale above 0.")
+        self._vocabulary, self._prompt, self._scale = vocabulary, prompt, scale
+        self._request = {"model": model, "temperature": 0} | (request or {})
+
+    async def score_early(self, samples: Sequence[Sample]) -> list[Score]:
+        return await asyncio.gather(*map(self._judge, samples))
+
+    async def _judge(self, sample: Sample) -> Score:
+        task = sample.task
+        asked = (
+            task.prompt
+            if isinstance(task.prompt, str)
+            else "\n".join(f"{m['role']}: {m.get('content')}" for m in task.prompt)
+        )
+        values = {"prompt": asked, "completion": self._vocabulary.text(sample.ids), "scale": f"{self._scale:g}"}
+        values["answer"] = "(none)" if task.answer is None else str(task.answer)
+        text = re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), self._prompt)
+        response = await self._post(self._request | {"messages": [{"role": "user", "content": text}]})
+        try:
+            verdict = response["choices"][0]["message"]["content"] or ""
+        except (LookupError, TypeError):
+            raise BadScore(f"{self._url} does not answer as OpenAI's API does: {response!r:.200}") from None
+        numbers = re.findall(r"(?i)score\W{1,6}?(-?\d+(?:\.\d+)?)", verdict) or re.findall(
+            r"^\W*(\d+(?:\.\d+)?)(?:/\d+)?\W*$", verdict
+        )
+        if numbers and 0 <= float(numbers[-1]) <= self._scale:
+            return Score(float(numbers[-1]) / self._scale, {})
+        warn_once('A verdict had no "Score: N" within the scale. Such samples are left out, and counted as timeouts.')
+        return Score(None, {}, is_lost=True)

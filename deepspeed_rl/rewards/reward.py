@@ -1,0 +1,170 @@
+"""A source's reward: a weighted sum of scorers."""
+
+import asyncio
+import functools
+import inspect
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import InputError, suggest
+from ..experience import Experience, Task, episode_reward
+from ..model.vocabulary import Vocabulary
+from ..plugins import import_extra, load_object, model_path
+from . import builtin
+from .functions import FunctionScorer
+from .on_device import KERNELS, KernelScorer, ModelScorer
+from .remote import HttpScorer, JudgeScorer
+from .scorer import Sample, Score, Scorer
+from .signatures import Signature, as_number
+
+QUICK = ("format", "length_penalty", "repetition_penalty")  # not worth a process
+SERVICES: dict[str, Any] = {"reward_model": ModelScorer, "http": HttpScorer, "judge": JudgeScorer}
+NAMES = (*KERNELS, *QUICK, "math", *SERVICES)
+
+
+@dataclass
+class RewardSettings:
+    name: Any = ""  # a built-in, "file.py:function", "package.module:function" or a URL
+    weight: float = 1.0
+    args: dict[str, Any] = field(default_factory=dict)  # further keywords
+    label: str | None = None  # its name in the metrics. None: the function's
+
+
+@dataclass
+class RewardContext:
+    vocabulary: Vocabulary
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    folder: Path = field(default_factory=Path)
+    max_steps: int = 0
+    max_new_tokens: int = 256
+    workers: int | None = 0
+    seconds: float | None = None
+
+
+def entries_of(reward: Any) -> list[RewardSettings]:
+    """One name or function, or a list of those, of (reward, weight) pairs and of entries."""
+    entries = []
+    for item in reward if isinstance(reward, list) else [reward]:
+        try:
+            entry = (
+                RewardSettings(**item)
+                if isinstance(item, dict)
+                else RewardSettings(*item)
+                if isinstance(item, tuple)
+                else item
+            )
+        except TypeError as error:
+            raise InputError(f"A reward's entry has a name, a weight, args and a label: {error}.") from None
+        entries.append(entry if isinstance(entry, RewardSettings) else RewardSettings(entry))
+    return entries
+
+
+def name_of(item: Any) -> str:
+    item = item.func if isinstance(item, functools.partial) else item
+    return item if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
+
+
+def _scorer(entry: RewardSettings, context: RewardContext) -> Scorer:
+    name, args, vocabulary = entry.name, dict(entry.args), context.vocabulary
+    if getattr(name, "__module__", None) == builtin.__name__:
+        name = name.__name__
+    if isinstance(name, str) and name.startswith(("http://", "https://")):
+        name, args = "http", args | {"url": name}
+    if isinstance(name, str) and ":" not in name and name not in NAMES:
+        raise InputError(f"Unknown reward {name!r}. {suggest(name, NAMES)} Your own is written 'file.py:function'.")
+    if name in KERNELS and args:
+        raise InputError(f"The reward {name} takes no args. Remove them.")
+    if name in KERNELS:
+        return KernelScorer(name, vocabulary, context.device)
+    if name in list(SERVICES):
+        first = (vocabulary, context.device) if name == "reward_model" else (vocabulary,)
+        try:
+            inspect.signature(SERVICES[name]).bind(*first, **args)
+        except TypeError as error:
+            raise InputError(f"The args of the reward {name}: {error}.") from None
+        args |= {"model": model_path(args["model"], context.folder)} if name == "reward_model" else {}
+        return SERVICES[name](*first, **args)
+    if name in NAMES:
+        function = getattr(builtin, name)
+        for key in args.keys() - inspect.signature(function).parameters.keys():
+            raise InputError(f"The reward {name} takes no {key!r}. Remove it from its args.")
+    else:
+        function = load_object(name, context.folder, "reward") if isinstance(name, str) else name
+    if not callable(function):
+        raise InputError(f"The reward must be a function; {name!r} is a {type(function).__name__}.")
+    args = {"max_length": context.max_new_tokens} | args if name == "length_penalty" else args
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    workers = 0 if name in QUICK else min(8, max(2, cores)) if context.workers is None else context.workers
+    signature = Signature(function, name_of(function), args, vocabulary, context.max_steps)
+    scorer = FunctionScorer(function, signature, workers, context.seconds)
+    if name == "math":
+        import_extra("math_verify", "math", "The reward 'math'")
+        scorer.check_answer = builtin.final_answer
+    return scorer
+
+
+class Reward:
+    """Scores, by its last turn, each episode that its workflow left without a reward."""
+
+    def __init__(self, reward: Any, context: RewardContext) -> None:
+        self.scorers: dict[str, Scorer] = {}
+        self.weights: dict[str, float] = {}
+        for entry in entries_of(reward):
+            if not isinstance(entry.weight, int | float) or not math.isfinite(entry.weight):
+                raise InputError(f"A reward's weight must be a finite number; got {entry.weight!r}.")
+            scorer = _scorer(entry, context)
+            label = entry.label or scorer.name
+            while label in (*self.scorers, "mean"):
+                label += "_"
+            self.scorers[label], self.weights[label] = scorer, entry.weight
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Ray runner gets only what scores early."""
+        return vars(self) | {"scorers": {label: each for label, each in self.scorers.items() if each.is_early}}
+
+    def start(self) -> None:
+        for scorer in self.scorers.values():
+            scorer.start()
+
+    def close(self) -> None:
+        for scorer in self.scorers.values():
+            scorer.close()
+
+    async def score_early(self, task: Task, episodes: Sequence[list[Experience]], step: int) -> None:
+        """Leaves the scores of one group in its experiences, for `finish`."""
+        lasts = [episode[-1] for episode in episodes if episode_reward(episode) is None]
+        samples = [Sample(task, last.last_turn_ids, step) for last in lasts]
+        early = {label: scorer for label, scorer in self.scorers.items() if scorer.is_early and samples}
+        for label, scores in zip(
+            early, await asyncio.gather(*(s.score_early(samples) for s in early.values())), strict=True
+        ):
+            for last, score in zip(lasts, scores, strict=True):
+                last.info.setdefault("scores", {})[label] = score
+
+    def finish(self, tasks: Sequence[Task], episodes: Sequence[list[Experience]], step: int) -> None:
+        """Runs the other scorers, each once for all episodes, and adds up."""
+        pairs = [
+            (task, episode[-1])
+            for task, episode in zip(tasks, episodes, strict=True)
+            if episode_reward(episode) is None
+        ]
+        samples = [Sample(task, last.last_turn_ids, step) for task, last in pairs]
+        known: list[dict[str, Score]] = [last.info.pop("scores", {}) for _, last in pairs]
+        for label, scorer in self.scorers.items():
+            if missing := [i for i, scores in enumerate(known) if label not in scores]:
+                for i, score in zip(missing, scorer.score([samples[i] for i in missing]), strict=True):
+                    known[i][label] = score._replace(value=as_number(score.value, samples[i], label))
+        for (_, last), scores in zip(pairs, known, strict=True):
+            values = {label: score.value for label in self.weights if (score := scores[label]).value is not None}
+            if values and not any(score.is_lost for score in scores.values()):  # a partial sum would be a false signal
+                last.reward = sum(self.weights[label] * (value or 0.0) for label, value in values.items())
+            for label, score in scores.items():
+                last.metrics |= {f"reward/{label}/{key}": value for key, value in score.logs.items()}
+                last.metrics |= {} if score.value is None else {f"reward/{label}": score.value}
+            last.info["timeouts"] = sum(score.is_lost for score in scores.values())
