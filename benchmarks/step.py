@@ -4,6 +4,7 @@ python benchmarks/step.py [--workload standard] [--stages 2 3] [--steps 3]
 """
 
 import argparse
+import importlib.util
 import json
 import statistics
 import tempfile
@@ -103,6 +104,9 @@ def main() -> None:
                 return report(time_trl(config, objects, args.trl_micro_batch))
             return report(time_ours(config, objects, int(args.alone[-1])))
 
+    if args.trl_micro_batch and not all(map(importlib.util.find_spec, ("trl", "datasets"))):
+        print("TRL is left out. To have it, run: scripts/install bench")
+        args.trl_micro_batch = 0
     names = [f"deepspeed_rl, ZeRO-{stage}" for stage in args.stages] + ["TRL"] * bool(args.trl_micro_batch)
     rows = {name: run_alone(name) for name in names}
     bandwidth, flops = measure_device()

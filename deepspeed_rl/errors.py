@@ -17,7 +17,8 @@ class BadRequest(InputError):
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest right one, or all of them."""
     names = {str(name).lower(): name for name in known}
-    nearest = difflib.get_close_matches(wrong.lower(), names, n=1)
+    swapped = [name for name in names if sorted(name) == sorted(wrong.lower())]
+    nearest = swapped or difflib.get_close_matches(wrong.lower(), names, n=1)
     return (
         f"Did you mean {names[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(map(repr, names.values()))}."
     )

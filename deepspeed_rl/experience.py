@@ -30,9 +30,8 @@ class Task:
 
     def own_copy(self) -> "Task":
         """For a workflow, which may well append to the prompt's messages."""
-        return replace(
-            self, prompt=copy.deepcopy(self.prompt), columns=dict(self.columns), prompt_ids=self.prompt_ids[:]
-        )
+        prompt, answer, columns = copy.deepcopy((self.prompt, self.answer, self.columns))
+        return replace(self, prompt=prompt, answer=answer, columns=columns, prompt_ids=self.prompt_ids[:])
 
 
 class ExperienceId(NamedTuple):

@@ -1,4 +1,4 @@
-"""Writes ds.schema.json and docs/config.md from the settings' types and their comments: python -m deepspeed_rl.schema"""
+"""Writes ds.schema.json and docs/config.md from the settings' types and comments: python -m deepspeed_rl.schema"""
 
 import dataclasses
 import inspect

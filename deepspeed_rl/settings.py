@@ -93,7 +93,8 @@ class Settings(TaskSettings):
         if self.sampling.seed is not None:
             raise InputError("rl.sampling.seed would give every sample the same random numbers. Set rl.seed instead.")
         is_greedy = self.sampling.temperature <= 0 or self.sampling.top_k == 1
-        self.algorithm.check(self.sampling.n_samples_per_prompt, is_greedy, self.sampling.max_new_tokens)
+        samples, longest = self.sampling.n_samples_per_prompt, self.sampling.max_new_tokens
+        self.algorithm.check(samples, is_greedy, longest, self.steps, self.max_staleness > 0)
         self._check_sources()
 
     def _check_sources(self) -> None:

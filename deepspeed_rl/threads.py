@@ -43,7 +43,7 @@ class LoopThread:
     def __init__(self, name: str) -> None:
         self.loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
         self.main = self.loop.create_task(self._run())
-        self._thread = threading.Thread(target=self.loop.run_until_complete, args=(self.main,), name=name, daemon=True)
+        self._thread = threading.Thread(target=self._spin, name=name, daemon=True)
         self._thread.start()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
@@ -59,6 +59,11 @@ class LoopThread:
             self._thread.join(2 * CLOSING_SECONDS)
             if not self._thread.is_alive():
                 self.loop.close()
+
+    def _spin(self) -> None:
+        while not self.main.done():
+            with suppress(SystemExit, KeyboardInterrupt):  # a task's own; whoever awaits the task gets it too
+                self.loop.run_until_complete(self.main)
 
     async def _run(self) -> None:
         await self._closing.wait()

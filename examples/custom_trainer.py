@@ -29,7 +29,7 @@ config = {
     "train_micro_batch_size_per_gpu": SAMPLES,
     "gradient_accumulation_steps": PROMPTS,
     "zero_optimization": {"stage": 3},
-    "bf16": {"enabled": torch.cuda.is_available()},
+    "bf16": {"enabled": deepspeed.get_accelerator().device_name() == "cuda"},
 }
 engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters(), args.lr), config=config)
 rollout = build_rollout(RolloutConfig(use_graph_capture=True), engine, tokenizer)

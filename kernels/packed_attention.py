@@ -1,8 +1,12 @@
 """Causal attention over segments laid end to end, for prefill and training. A segment's queries are its last keys."""
 
+import functools
+import logging
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .softcap import cap_scores
 
@@ -14,11 +18,27 @@ except ImportError:
 GPU_HAS_FLASH = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8
 
 
+def _attend_capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, softcap: float) -> Tensor:
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = cap_scores((q @ k.mT).float() * scale, softcap).masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1).to(q.dtype) @ v
+
+
+@functools.cache
+def _warn_of_fallback() -> None:
+    logging.getLogger(__name__).warning(
+        "Attention in prefill and training falls back to slower PyTorch code. FlashAttention needs an Ampere GPU or "
+        "later, bf16 or fp16, and for a soft cap the flash-attn package."
+    )
+
+
 @torch.compiler.disable  # tracing this loop would compile again for every set of lengths
 def attend_torch(
     q: Tensor, k: Tensor, v: Tensor, query_offsets: Tensor, key_offsets: Tensor,
     scale: float, window: int, softcap: float,
 ) -> Tensor:  # fmt: skip
+    if q.is_cuda:
+        _warn_of_fallback()
     query_counts, key_counts = query_offsets.diff().tolist(), key_offsets.diff().tolist()
     out = []
     for segment in zip(q.split(query_counts), k.split(key_counts), v.split(key_counts), strict=True):
@@ -28,9 +48,8 @@ def attend_torch(
         if window:
             mask = mask.triu(earlier - window + 1)
         if softcap:
-            keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (keys, values))
-            scores = cap_scores((queries @ keys.mT).float() * scale, softcap).masked_fill(~mask, -torch.inf)
-            result = scores.softmax(-1).to(q.dtype) @ values
+            # Computed again in the backward pass, or every layer would keep its [heads, queries, keys] scores.
+            result = checkpoint(_attend_capped, queries, keys, values, mask, scale, softcap, use_reentrant=False)
         else:
             result = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
         out.append(result[0].transpose(0, 1))

@@ -1,4 +1,4 @@
-"""Compares the text of each response with an answer. The text is spelled out from the tokens, as bytes, on the device."""
+"""Compares each response with an answer, as bytes that are spelled out from its tokens on the device."""
 
 import re
 from collections.abc import Sequence

@@ -1,12 +1,14 @@
 import json
+from pathlib import Path
 
 import pytest
+import tiny
 import torch
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.config import read_config
 from deepspeed_rl.errors import InputError
-from deepspeed_rl.training.deepspeed_config import resolve
+from deepspeed_rl.training.deepspeed_config import Run, resolve
 
 
 def test_overrides_take_json_or_a_bare_string(config):
@@ -39,7 +41,6 @@ def test_a_model_and_data_are_enough_and_paths_may_be_relative_to_the_config(pro
         ("optimizer.parms.lr=1", "Did you mean 'params'"),
         ("optimizer.params.momentun=0.9", "Did you mean 'momentum'"),
         ("optimizer.params.lr=-1", "Invalid learning rate"),
-        ("optimizer.params.lr=auto", 'optimizer.params.lr cannot be "auto"'),
         ("scheduler.type=WarmUp", "Did you mean 'WarmupLR'"),
         ("scheduler.type=WarmupDecayLR", "total_num_steps"),
         ("tensor_parallel.autotp_size=2", "does not work with this trainer"),
@@ -64,6 +65,10 @@ def test_a_model_and_data_are_enough_and_paths_may_be_relative_to_the_config(pro
         ("rl.data.train=null", "rl.data.train is missing"),
         ("rl.data.eval=nowhere.jsonl", "rl.data.eval: there is no file at .*nowhere.jsonl"),
         ("rl.data.prompt_key=promt", "no column 'promt'.*Did you mean 'prompt'"),
+        ('rl.reward=[{"name": "format", "wieght": 1}]', "rl.reward.0.wieght'. Did you mean 'weight'"),
+        ('rl.reward=[{"name": "format", "weight": "x"}]', "rl.reward.0.weight: input should be a valid number"),
+        ('rl.reward=[{"name": "format", "args": {"n": 1}}]', "takes no 'n'"),
+        ('rl.reward=[{"name": "judge"}]', "missing a required argument: 'base_url'"),
         ("rl.reward=last_numbr", "Did you mean 'last_number'"),
         ("rl.reward=nowhere.py:f", "no file at .*nowhere.py"),
         ("rl.reward=no.such.module:f", "no module 'no.such.module'"),
@@ -92,7 +97,7 @@ def test_bad_files(text, message, tmp_path):
 
 
 def test_last_number_needs_numeric_answers(config):
-    with pytest.raises(InputError, match=r"data\[0\] has no column 'answer'.*Did you mean 'answers'"):
+    with pytest.raises(InputError, match=r"data\[0\] has no column of answers.*'prompt', 'answers'"):
         Trainer(config, data=[{"prompt": "1", "answers": "1"}], reward="last_number")
     with pytest.raises(InputError, match=r"data\[0\]: last_number needs an answer that holds a number"):
         Trainer(config, data=[{"prompt": "1", "answer": "one"}], reward="last_number")
@@ -105,10 +110,46 @@ def test_batch_keys_keep_their_meaning():
             "train_micro_batch_size_per_gpu": micro,
             "gradient_accumulation_steps": steps,
         }
-        return resolve(keys, 64, 2, torch.device("cpu"))[1]
+        return resolve(keys, Run(64, 2, torch.device("cpu")))[1]
 
     assert [batching(), batching(32), batching(micro=4), batching(micro=4, steps=2), batching(32, steps=2)] == [
         (64, None), (32, None), (64, 4), (16, 4), (32, 8),
     ]  # fmt: skip
     with pytest.raises(InputError, match="4 x 2 x 2 = 16"):
         batching(32, 4, 2)
+
+
+def test_a_config_written_for_transformers_or_deepspeed_chat(config):
+    config |= {
+        "fp16": {"enabled": "auto", "loss_scale_window": 100},
+        "bfloat16": {"enabled": "auto"},
+        "amp": {"enabled": "auto", "opt_level": "auto"},
+        "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
+        "scheduler": {
+            "type": "WarmupDecayLR",
+            "params": dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto"),
+        },
+        "zero_optimization": {"stage": 3, "stage3_gather_fp16_weights_on_model_save": True}
+        | dict.fromkeys(
+            ["reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto"
+        ),
+        "hybrid_engine": {"enabled": True, "max_out_tokens": 512},
+        "gradient_clipping": "auto",
+        "train_batch_size": 6,
+    }
+    assert Trainer(config).train()[0]["lr"] == 1e-6
+    resolved = json.loads(Path(config["rl"]["output_dir"], "config.json").read_text())
+    assert list(resolved["zero_optimization"].values())[2:5] == [32 * 32, 921, 320] and "hybrid_engine" not in resolved
+    assert resolved["scheduler"]["params"]["total_num_steps"] == 6
+
+
+def test_the_schema_and_the_reference_are_current_and_accept_our_configs(config):
+    from deepspeed_rl import schema
+
+    for path, text in schema.files().items():
+        assert path.read_text() == text, "run: python -m deepspeed_rl.schema"
+    validator = pytest.importorskip("jsonschema").Draft202012Validator(schema.json_schema())
+    for path in tiny.ROOT / "ds.json", *tiny.ROOT.glob("examples/*/ds.json"):
+        validator.validate(json.loads(path.read_text()))
+    validator.validate(json.loads(json.dumps(Trainer(config)._job.resolved_config())))
+    assert not validator.is_valid({"rl": {"sampling": {"temprature": 1}}})

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import random
 import re
 import threading
@@ -109,19 +110,62 @@ def test_slow_steps_overlap(scripted):
     assert scripted().run_task(Task(workflow=play(Slow, pool_size=64)), 64)[0].ok
 
 
-def test_a_group_plays_one_task_even_from_the_global_generator(scripted):
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_group_plays_one_task_even_from_the_global_generator(scripted, is_async):
     class Global(Countdown):
         def reset(self, seed=None):
             super().reset()
-            random.seed(seed)
-            time.sleep(0.001)  # other threads run
-            return str(random.random()), {}
+            time.sleep(0.005)  # other threads run
+            return str(random.randrange(10**9)), {}
 
-    workflow, before = play(Global, pool_size=5), random.getstate()
+        def step(self, text):
+            return random.random() and super().step(text)
+
+    class AsyncGlobal(Global):
+        async def reset(self, seed=None):
+            await asyncio.sleep(0.001)
+            return super().reset(seed)
+
+    workflow = play(AsyncGlobal if is_async else Global, pool_size=5)
     results = scripted().run_tasks([Task(workflow=workflow, task_id=i) for i in range(6)], 4)
     prompts = [{tuple(e.prompt_ids) for e in experiences} for _, experiences in results]
     assert all(len(group) == 1 for group in prompts) and len(set().union(*prompts)) == 6
-    assert random.getstate() == before
+
+
+def test_a_reset_that_hangs_holds_no_other_episode_up_for_good(scripted):
+    class Stuck(Countdown):
+        def reset(self, seed=None):
+            time.sleep(60 * (seed == 0))
+            return super().reset()[0] + str(random.random()), {}
+
+    workflow = play(Stuck)
+    results = scripted(timeout=1).run_tasks([Task(workflow=workflow, seed=seed) for seed in (1, 0, 2, 3)])
+    assert [status.ok for status, _ in results] == [True, False, True, True]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_instances_of_a_failed_group_return_to_the_pool(scripted, is_async):
+    made, calls = [], itertools.count()
+
+    class Flaky(Countdown):
+        def __init__(self):
+            made.append(self)
+
+        def step(self, text):
+            time.sleep(0.05 / (next(calls) % 4 > 0))
+            return super().step(text)
+
+    class AsyncFlaky(Flaky):
+        async def step(self, text):
+            await asyncio.sleep(0.05 / (next(calls) % 4 > 0))
+
+    runner, workflow = scripted(), play(AsyncFlaky if is_async else Flaky, pool_size=4)
+    assert not any(runner.run_task(Task(workflow=workflow), 4)[0].ok for _ in range(4)) and len(made) <= 4
+
+
+def test_without_a_chat_template_the_history_is_one_sequence(scripted, chatml):
+    _, (e,) = scripted("x").run_task(Task(workflow=play(Countdown, apply_chat_template=False)))
+    assert chatml.decode(e.tokens) == "gox<eos>2 leftx<eos>1 leftx<eos>"
 
 
 def test_an_environment_that_ignores_its_seed_is_pointed_out(scripted, caplog):

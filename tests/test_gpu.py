@@ -61,10 +61,11 @@ def test_fp32_training_is_plain_grpo(config, stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_bf16_training_compiles_once_and_has_plain_grpos_gradient(config, stage):
+def test_bf16_training_compiles_once_and_has_plain_grpos_gradient(config, stage, monkeypatch):
+    monkeypatch.setattr("deepspeed_rl.model.forward.LAYER_VARIANTS", 2)  # decode and training
     config["zero_optimization"]["stage"] = stage
     config["bf16"], config["rl"]["micro_batch_tokens"] = {"enabled": True}, 40
-    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):  # decode and training
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         history = Trainer(config).train()
     assert all(row["logprob_gap"] < 0.05 for row in history)
     assert history[0]["grad_norm"] == pytest.approx(plain_grpo.replay(config)[1][0][1], rel=0.1)

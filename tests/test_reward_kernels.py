@@ -1,3 +1,4 @@
+import functools
 import random
 from fractions import Fraction
 
@@ -6,11 +7,12 @@ import tiny
 import torch
 from tiny import DEVICE
 
+from deepspeed_rl import rewards
 from deepspeed_rl.kernels import last_number as numbers
-from deepspeed_rl.kernels import token_match
+from deepspeed_rl.kernels import text_match, token_match
 from deepspeed_rl.model.vocabulary import Vocabulary
 from deepspeed_rl.rewards import gpu_reward_simple, last_number
-from deepspeed_rl.rewards.builtin import answer_number
+from deepspeed_rl.rewards.builtin import answer_number, wanted
 
 TOKENIZERS = pytest.mark.parametrize("make", [tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer])
 CASES = [
@@ -22,6 +24,7 @@ CASES = [
     ("\u22128", "-8", 1), ("-0.0", "0", 1), ("é 42 日本", "42", 1), ("none", "0", 0), ("", "0", 0),
     ("72", "48 + 24 = 72\n#### 72", 1), ("1200", 1200, 1), ("0.00001", 1e-5, 1), ("3", 3.0, 1),
     ("123456789012345678901234567891", "123456789012345678901234567890", 0), ("1" + "0" * 200, "0", 0),
+    ("-€5", "-5", 1), ("-£1,200.50.", "-1200.5", 1), ("-\\$5", "-5", 1), ("$-5", "-5", 1), ("¥5", "5", 1),
     ("7" + " and so on" * 40, "7", 1),
 ]  # fmt: skip
 
@@ -40,7 +43,7 @@ def test_text_function():
     assert last_number([[{"role": "assistant", "content": "so 1,200."}]], ["1200"], prompts=["x"]) == [1.0]
 
 
-@pytest.mark.parametrize("answer", ["", "five", None, ["1"], float("nan")])
+@pytest.mark.parametrize("answer", ["", "five", None, ["1", "2"], float("nan")])
 def test_an_answer_without_a_number_is_refused(answer):
     with pytest.raises(ValueError, match="holds a number"):
         last_number(["1"], [answer])
@@ -106,3 +109,61 @@ def test_gpu_reward_simple():
     assert gpu_reward_simple(ids[:, :0], [6], 2).tolist() == [0] * 5
     with pytest.raises(ValueError, match="rows, tokens"):
         gpu_reward_simple(ids, padded[:2], 2)
+
+
+TEXT_CASES = {
+    "exact_match": [
+        (" é b\n", "é b", 1), ("é  b", "é b", 0), ("ab", "a", 0), ("a", "ab", 0), ("", "a", 0), ("72", "x #### 72", 1),
+    ],
+    "contains": [("in Köln.", "Köln", 1), ("köln", "Köln", 0), ("Köl", "Köln", 0), ("x" * 70 + "42", 42.0, 1)],
+    "boxed": [
+        (r"\boxed{\frac{1}{ 2}} ok}", r"\frac{1} {2}", 1), (r"\boxed{1} \boxed{2}", "1", 0),
+        (r"\boxed{1} \boxed{1", "1", 0),
+        (r"\boxed{\{1}", r"\{1", 1), ("1}", "1", 0), (r"\boxed{}", "1", 0), (r"\boxed{3}", r"So $\boxed{3}$.", 1),
+        (r"\boxed{" + "{" * 40 + "}" * 41, "{" * 40 + "}" * 40, 1),
+    ],
+    "gsm8k": [
+        ("5 #### $1,200.\n7", "1200", 1), ("72", "72", 0), ("#### 1 ####\n -2", "-2", 1), ("72 ####", "72", 0),
+        ("#### 172", "a\n#### 72", 0),
+    ],
+}  # fmt: skip
+
+
+def match_text(mode, backend, tokenizer, rows, answers):
+    return match(functools.partial(backend, mode), tokenizer, rows, [wanted(mode, answer) for answer in answers])
+
+
+@TOKENIZERS
+@pytest.mark.parametrize("mode", TEXT_CASES)
+def test_text_kernels_on_cases_worked_out_by_hand_and_on_random_text(mode, make, monkeypatch):
+    monkeypatch.setattr(text_match, "BLOCK_SIZE", 16)  # markers and boxes then cross blocks
+    tokenizer, rng, function = make(), random.Random(0), getattr(rewards, mode)
+    texts, answers, expected = map(list, zip(*TEXT_CASES[mode], strict=True))
+    assert function(completions=texts, answer=answers) == expected
+    noise = [*"{}\\# \n\té日😀\u00a0a1,.-", "\\boxed{", "####"]
+    frame = {"boxed": "\\boxed{%s}", "gsm8k": "#### %s\n"}.get(mode, "%s")
+    for _ in range(40):
+        answers.append(rng.choice(["1", "-1,000.5"] if mode == "gsm8k" else ["a{é}", "日 1", "1"]))
+        parts = [rng.choices(noise, k=rng.choice([0, 0, 1, 9])) for _ in range(3)]
+        written = answers[-1] if rng.random() < 0.6 else answers[-1][:-1] + "".join(parts[2])
+        texts.append("".join(parts[0]) + frame % written + "".join(parts[1]))
+    expected = function(completions=texts, answer=answers)
+    assert 5 < sum(expected) < len(expected) - 5
+    rows = [[tiny.PAD, *row, 10**6] for row in tokenizer(texts)["input_ids"]]
+    for backend in text_match.match_text_triton, text_match.match_text_torch:
+        assert match_text(mode, backend, tokenizer, rows, answers) == expected
+
+
+@pytest.mark.parametrize("answer", ["3,5", "1/2", "1e5", r"\frac{1}{2}", "1 200", "12:30"])
+def test_an_answer_whose_last_number_is_only_a_part_is_refused(answer):
+    with pytest.raises(ValueError, match="only the end"):
+        last_number(["5"], [answer])
+
+
+def test_the_rewards_without_a_kernel():
+    good = "<think>a</think>\n<answer>b</answer>"
+    assert rewards.format([good, good + "c", good * 2, "<answer>b</answer>"]) == [1, 0, 0, 0]
+    assert rewards.length_penalty(["a b", "a"], [[1], [1] * 9], max_length=4) == [-0.25, -1]
+    assert rewards.repetition_penalty(["a b a b a", "a"], ngram_size=2) == [-0.5, 0]
+    pytest.importorskip("math_verify")
+    assert rewards.math([r"$\boxed{0.5}$", "so 3"], [r"\frac{1}{2}", "x\n#### 4"]) == [1, 0]

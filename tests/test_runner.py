@@ -95,6 +95,10 @@ async def exits(task, model):
     sys.exit(3)
 
 
+async def exits_in_a_subtask(task, model):
+    await asyncio.create_task(asyncio.to_thread(sys.exit))
+
+
 @pytest.mark.parametrize(
     ("workflow", "message"),
     [
@@ -102,6 +106,7 @@ async def exits(task, model):
         (lambda task, model: next(iter([])), "StopIteration"),
         (lambda task, model: sys.exit(3), "SystemExit"),
         (exits, "SystemExit"),
+        (exits_in_a_subtask, "SystemExit"),
         (lambda task, model: time.sleep(60), "more than 0.5 s"),
         (sleeps, "more than 0.5 s"),
         (lambda task, model: [], "no experience"),
@@ -122,6 +127,19 @@ def test_a_failure_is_reported_and_the_runner_goes_on(scripted, caplog, workflow
     assert runner.is_alive()
     runner.close()
     assert not runner.is_alive()
+
+
+def test_a_workflow_that_blocks_the_loop_fails_no_other(scripted):
+    async def workflow(task, model):
+        task.columns["left"].pop()  # its own copy
+        for _ in range(2):
+            await asyncio.sleep(0.01)
+            time.sleep(task.task_id)
+        return Experience([1])
+
+    columns = {"left": [1]}
+    results = scripted(timeout=1).run_tasks([Task(columns=columns, workflow=workflow, task_id=i) for i in (1, 0)])
+    assert results[1][0].ok and columns == {"left": [1]}
 
 
 def test_waiting_for_the_model_is_no_time_out(scripted):

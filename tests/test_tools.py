@@ -56,6 +56,7 @@ def test_calls_run_and_the_last_turn_is_scored(scripted, template_knows_tools):
     ("reply", "observation"),
     [
         ("<tool_call>{oops</tool_call>", "not valid JSON"),
+        (call("divide", a="\ud83d"), "surrogates not allowed"),
         ("<tool_call>[1]", 'with a "name"'),
         (call("devide", a=1), "Did you mean 'divide'"),
         (call("divide", a="x", c=1), "a: Input should be a valid integer"),
@@ -80,3 +81,5 @@ def test_the_usual_formats(text):
     tools = [{"function": {"name": "f", "parameters": {"properties": {"s": {"type": "string"}}}}}]
     assert read_tool_calls(text, text, tools) == ("", [("f", {"a": 1, "s": "2"}, None)])
     assert read_tool_calls('{"name": "Ada"}', '{"name": "Ada"}', tools)[1] == []
+    for thought in f"<think>{text}</think>42", f"<think>{text}":
+        assert read_tool_calls(thought, thought, tools) == (thought, [])

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import math
 import statistics
 from pathlib import Path
 
@@ -43,50 +42,6 @@ def test_a_tiny_model_learns_and_final_scores_the_same(config, tokenizer):
     assert [s["reward"] for s in samples] == last_number(
         [s["completion"] for s in samples], [s["answer"] for s in samples]
     )
-
-
-def test_a_reward_gets_trls_arguments(config, tokenizer):
-    calls = []
-
-    async def reward(**arguments):
-        calls.append(arguments)
-        return [None, 1, True, 0.0, *torch.tensor([0.5, 0.25, 0, 0])]
-
-    config["rl"] |= {"steps": 2, "prompts_per_step": 2, "data": {"answer_key": "solution", "shuffle": False}}
-    chat = [{"role": "user", "content": "b"}]
-    history = Trainer(
-        config, data=[{"prompt": "a", "solution": 1}, {"prompt": chat, "level": 2}], reward=reward
-    ).train()
-
-    last = calls[-1]
-    assert last["prompts"] == ["a"] * 4 + [chat] * 4 and last["trainer_state"].global_step == 1
-    assert last["solution"] == last["answer"] == [1] * 4 + [None] * 4 and last["level"] == [None] * 4 + [2] * 4
-    texts = [tokenizer.decode([i for i in ids if i < 30], skip_special_tokens=True) for ids in last["completion_ids"]]
-    assert last["completions"] == texts[:4] + [[{"role": "assistant", "content": text}] for text in texts[4:]]
-    assert history[0]["reward/mean"] == pytest.approx(2.75 / 7)
-
-
-@pytest.mark.parametrize(
-    ("scores", "message"),
-    [([1], "each of the 12"), (1, "must return a list"), ([math.nan] * 12, "gave nan"), (["1"] * 12, "gave '1'")],
-)
-def test_a_bad_score_never_becomes_a_number(config, scores, message):
-    def mine(completions):
-        return scores
-
-    with pytest.raises(InputError, match=f"reward mine .*{message}"):
-        Trainer(config, reward=mine).train()
-
-
-def test_a_reward_may_use_signals(config):
-    import signal
-
-    def reward(completions):
-        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # raises outside the main thread
-        signal.alarm(0)
-        return [1.0] * len(completions)
-
-    assert Trainer(config, reward=reward).train()[-1]["reward/mean"] == 1
 
 
 def test_training_from_a_running_event_loop_as_in_a_notebook(config):

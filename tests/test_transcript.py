@@ -78,6 +78,17 @@ def test_a_random_models_ten_turns_are_one_sequence_prefilled_once(chatml):
 def test_outgrowing_the_context_truncates_the_episode(scripted):
     status, (experience,) = scripted("x" * 9, context=70).run_task(converse(*"abcdef"))
     assert status.ok and status.metric["truncated"] == 1 and experience.finish_reason == "length"
-    assert len(experience.turn_lengths) == 2 and experience.reward is None
+    assert len(experience.turn_lengths) == 2 and experience.reward == 0
     status, _ = scripted(context=10).run_task(converse("a"))
     assert not status.ok and "context holds 11" in status.message
+
+
+def test_turns_stay_in_order_around_a_side_call(scripted, chatml):
+    def workflow(task, model):
+        first = model.generate("main")
+        model.generate("side")
+        model.generate(f"main{first.text}{first.eos}more")
+        return model.experiences([1, 10, 100])
+
+    _, experiences = scripted(["a", "b", "c"]).run_task(Task(workflow=workflow))
+    assert [(chatml.decode(e.generated_ids[:1]), e.reward) for e in experiences] == [("a", 1), ("b", 10), ("c", 100)]

@@ -15,7 +15,7 @@ from deepspeed_rl.experience import ExperienceId
 from deepspeed_rl.model.policy import Policy
 from deepspeed_rl.training import ranks
 from deepspeed_rl.training.algorithm import Algorithm
-from deepspeed_rl.training.deepspeed_config import resolve
+from deepspeed_rl.training.deepspeed_config import Run, resolve
 from deepspeed_rl.training.engine import build_engine
 from deepspeed_rl.training.update import Updater
 
@@ -29,7 +29,7 @@ def experience(task, reward, prompt, actions):
 def updater(model, experiences, budget=99, rl=None, **config):
     ranks.join(tiny.DEVICE)
     config = {"optimizer": {"type": "SGD", "params": {"lr": 1}}, "gradient_clipping": 0} | config
-    config, batching = resolve(config, len(experiences), 1, tiny.DEVICE)
+    config, batching = resolve(config, Run(len(experiences), 1, tiny.DEVICE))
     engine = build_engine(Policy(model.to(tiny.DEVICE), 1.0), config, compiled=False)
     seen = []
     engine.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -63,6 +63,7 @@ def test_credit_for_turns(credit, signed_actions):
     """Equal sums. From the second turn on, the late one is better: its 2 actions gain, and the other's 4 lose."""
     early, late = experience(0, 1, [3], 5), experience(0, 1, [3], 3)
     early.turn_lengths, early.turn_rewards, late.turn_lengths, late.turn_rewards = [1, 4], [1, 0], [1, 2], [0, 1]
+    late.turn_rewards[1] = 7  # `reward` was lowered afterwards, and counts
     update, _ = updater(tiny.model(), [early, late], rl={"algorithm": {"turn_credit": credit}})
     assert update([early, late])["loss"] == pytest.approx(signed_actions * 0.5**0.5 / 8, abs=1e-5)
 

@@ -79,7 +79,7 @@ def chatml_model(seed=0):
 
 def sentencepiece_tokenizer():
     plain = [piece.replace(" ", "▁") for piece in [*map(chr, range(32, 127)), *PIECES]]
-    names = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(128, 256)), *plain]
+    names = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in (9, 10, *range(128, 256))), *plain]
     core = Tokenizer(models.BPE({t: i for i, t in enumerate(names)}, [], byte_fallback=True))
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]

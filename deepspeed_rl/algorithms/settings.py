@@ -62,7 +62,7 @@ class AlgorithmSettings:
     teacher: str | None = None
     critic: CriticSettings = field(default_factory=CriticSettings)
 
-    def check(self, samples: int, is_greedy: bool, max_new_tokens: int) -> None:
+    def check(self, samples: int, is_greedy: bool, max_new_tokens: int, steps: int, is_stale: bool) -> None:
         """Refuses what cannot work, what cannot learn, and what would have no effect."""
         for key, known in ("name", PRESETS), ("advantage", ADVANTAGES), ("loss", LOSSES):
             value = getattr(self, key)
@@ -76,18 +76,31 @@ class AlgorithmSettings:
                 f"{self.name} compares the samples of a prompt, so one sample teaches nothing. "
                 "Set rl.sampling.n_samples_per_prompt to 2 or more."
             )
-        if is_greedy and self.advantage != "teacher" and not is_own:
+        if is_greedy and (samples > 1 or (self.advantage != "teacher" and not is_own)):
             raise InputError(
                 f"{self.name} learns from differences between samples, and greedy ones are all alike. "
                 "Set rl.sampling.temperature above 0, and top_k to anything but 1."
             )
         is_distilled, has_critic = self.advantage == "teacher", self.advantage == "gae"
+        has_clips = self.dual_clip or (self.name in ("grpo", "cispo") and (self.clip_low, self.clip_high) != (0.2, 0.2))
+        is_uncorrected = self.correction == "none" or (self.correction is None and not is_stale)
+        has_limits = self.correction_mode != "truncate" or self.correction_limit
         for is_wrong, message in (
             (is_distilled and not self.teacher, "teacher is missing. Set it to the model to learn from"),
             (self.teacher and not is_distilled and not is_own, 'teacher has no effect. Set name to "distill"'),
             (self.critic != CriticSettings() and not has_critic, 'critic has no effect. Set name to "ppo"'),
             (self.lam != 1 and not has_critic, 'lam has no effect without a critic. Set name to "ppo"'),
             (self.gamma != 1 and self.advantage in (*BY_GROUP, "teacher"), "gamma has no effect on this advantage"),
+            (self.critic.warmup_steps >= steps, "critic.warmup_steps leaves the policy no step. Lower it"),
+            (
+                self.turn_credit != "sum" and self.advantage not in BY_GROUP and not is_own,
+                "turn_credit has no effect on this advantage",
+            ),
+            (self.loss == "cispo" and has_clips, "loss is cispo, which has no clips. Set max_ratio instead"),
+            (
+                is_uncorrected and has_limits,
+                'correction is off, so its mode and limit have no effect. Set it to "token"',
+            ),
             (is_distilled and self.dynamic_sampling, "dynamic_sampling reads rewards, which distillation ignores"),
             (is_distilled and self.overlong_penalty, "overlong_penalty is a reward, which distillation ignores"),
             (is_distilled and self.kl_coef and self.kl_in == "reward", 'kl_in must be "loss" in distillation'),

@@ -183,23 +183,29 @@ class AsyncEngine:
         """Decoding waits for the buffer's answer, so a slow buffer holds it back and nothing piles up."""
         for group in groups:
             group.finished.sort(key=lambda experience: experience.id)
-        items = [group.finished if len(group.finished) > 1 else group.finished[0] for group in groups]
-        try:
-            if items and self.buffer is not None:
-                method, calls = (
-                    (self.buffer.extend, [items]) if hasattr(self.buffer, "extend") else (self.buffer.push, items)
-                )
-                for argument in calls:
-                    if inspect.isawaitable(answer := getattr(method, "remote", method)(argument)):
+        takes_several = hasattr(self.buffer, "extend")
+        calls = [groups] * bool(groups) if takes_several else [[group] for group in groups]
+        for done, pushed in enumerate(calls):
+            items = [group.finished if len(group.finished) > 1 else group.finished[0] for group in pushed]
+            try:
+                if self.buffer is not None:
+                    method = self.buffer.extend if takes_several else self.buffer.push
+                    if inspect.isawaitable(
+                        answer := getattr(method, "remote", method)(items if takes_several else items[0])
+                    ):
                         await answer
-        except Exception as error:
-            failure = PushFailed([experience for group in groups for experience in group.finished], error)
-            failure.__cause__ = error
-            return self._stop(groups, failure)
-        for group in groups:
-            if not group.outcome.done():
-                group.outcome.set_result(group.finished)
+            except Exception as error:
+                failure = PushFailed([experience for group in groups[done:] for experience in group.finished], error)
+                failure.__cause__ = error
+                return self._stop(groups[done:], failure)
+            for group in pushed:
+                if not group.outcome.done():
+                    group.outcome.set_result(group.finished)
 
 
 def _as_list(ids: Any) -> list[int] | None:
-    return None if ids is None else torch.as_tensor(ids).flatten().tolist()
+    if ids is None:
+        return None
+    if (tensor := torch.as_tensor(ids)).numel() not in (*tensor.shape[-1:], 1):
+        raise ValueError(f"A prompt holds one row of ids; got the shape {tuple(tensor.shape)}")
+    return tensor.flatten().tolist()

@@ -27,7 +27,7 @@ def read_rows(data: Any, key: str, split: str, subset: str | None, folder: Path,
         is_hub_name = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) and not name.lower().endswith(SUFFIXES)
         if not any(place.exists() for place in places) and re.search(r"[*?[]", name):
             matches = glob.glob(str(places[0]), recursive=True) or [
-                folder / match for match in glob.glob(name, root_dir=folder, recursive=True)
+                str(folder / match) for match in glob.glob(name, root_dir=folder, recursive=True)
             ]
             if not matches:
                 raise InputError(f"{key}: no file matches {name!r}. Check the pattern.")

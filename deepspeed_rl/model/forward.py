@@ -2,8 +2,10 @@
 
 import functools
 from types import MethodType
+from typing import Any
 
 import torch
+import torch._dynamo
 import torch.fx.experimental._config as shape_config
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -15,11 +17,14 @@ from ..kernels.linear import linear
 from ..kernels.logprobs import LogitTransform, head_logits
 from .layouts import Packed
 
+# Dynamo counts them together: each model's layers, decoding and training, with and without gradients and adapters.
+LAYER_VARIANTS = 64
+
 
 def hidden_states(model: PreTrainedModel, packed: Packed) -> Tensor:
     """[tokens, width]"""
     # With duck shapes, two sizes that happen to be equal at first would be compiled as always equal.
-    with shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+    with shape_config.patch(use_duck_shape=False), torch._dynamo.config.patch(recompile_limit=LAYER_VARIANTS):  # type: ignore[attr-defined]
         out = model.base_model(
             input_ids=packed.tokens[None],
             position_ids=packed.positions[None],
@@ -70,6 +75,14 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
+def _inductor_options(model: PreTrainedModel) -> dict[str, Any]:
+    """Mixed-order reductions guard on the number of tokens, so a short micro-batch would compile again."""
+    from torch._inductor import config
+
+    has_them = model.device.type == "cuda" and hasattr(config.triton, "mix_order_reduction")
+    return {"options": {"triton.mix_order_reduction": False}} if has_them else {}
+
+
 def compile_layers(model: PreTrainedModel) -> list[nn.Module]:
     """Compiles once for all layers and lengths, and returns the layers that it compiled.
 
@@ -77,7 +90,7 @@ def compile_layers(model: PreTrainedModel) -> list[nn.Module]:
     """
     dense = [layer for layer in decoder_layers(model) if not any(hasattr(m, "experts") for m in layer.modules())]
     for layer in dense:
-        layer.forward = torch.compile(layer.forward, dynamic=True)
+        layer.forward = torch.compile(layer.forward, dynamic=True, **_inductor_options(model))
     return dense
 
 

@@ -95,7 +95,7 @@ def length_penalty(
     completions: Sequence[Any], completion_ids: Sequence[Sequence[int]] | None = None, max_length: int = 256, **_: Any
 ) -> list[float]:
     """-length / max_length, down to -1. The length is in tokens or, without `completion_ids`, in words."""
-    units = completion_ids or [text.split() for text in _texts(completions)]
+    units: Sequence[Sequence[Any]] = completion_ids or [text.split() for text in _texts(completions)]
     return [-min(1.0, len(each) / max_length) for each in units]
 
 

@@ -1,5 +1,6 @@
 """Captures the decode step as CUDA graphs, once for each of a few batch sizes."""
 
+import gc
 import logging
 from collections.abc import Callable
 
@@ -24,20 +25,26 @@ class Recorder:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._can_capture = True
+        self._can_capture: bool | None = None  # probed once, since the probe also affects other threads
 
     def capture(self, step: Step) -> Step:
-        """Runs `step` twice, then returns what replays it."""
+        """Runs `step` to warm it up, then returns what replays it."""
         step()  # compiles
-        if not self._can_capture or _waits_for_device(step):
-            if self._can_capture:
+        if self._can_capture is None:
+            self._can_capture = not _waits_for_device(step)
+            if not self._can_capture:
                 logger.warning("This model's forward waits for the GPU, so it decodes without CUDA graphs.")
-            self._can_capture = False
+        if not self._can_capture:
             return step
-        graph = torch.cuda.CUDAGraph()
-        # Thread-local, because NCCL's watchdog may query the device meanwhile.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            step()
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing an old arena waits for the device, which would end the capture
+        try:
+            # Thread-local, because NCCL's watchdog and workflows may use the device meanwhile.
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                step()
+        finally:
+            if collects:
+                gc.enable()
         return graph.replay
 
 

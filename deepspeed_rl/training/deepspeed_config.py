@@ -122,10 +122,11 @@ def _batching(values: list[Any], sequences: int, ranks: int, updates: int) -> Ba
             'Choose a number of updates that divides them, and leave the batch keys at "auto".'
         )
     if sequences % total:
+        factors = f"{micro} x {steps} x {ranks} = " if micro and steps else ""
         raise InputError(
-            f"An update of {f'{micro} x {steps} x {ranks} = ' * bool(micro and steps)}{total} sequences (train_batch_size) "
-            f"does not divide a step's {sequences}, leaving {sequences % total} "
-            '(rl.prompts_per_step x rl.sampling.n_samples_per_prompt). Change one, or set the batch keys to "auto".'
+            f"An update of {factors}{total} sequences (train_batch_size) does not divide a step's {sequences} "
+            f"(rl.prompts_per_step x rl.sampling.n_samples_per_prompt): {sequences} = {sequences // total} x {total} + "
+            f'{sequences % total}. Change one, or set the batch keys to "auto".'
         )
     return Batching(total, micro or (steps and -(-total // (steps * ranks))))
 

@@ -42,8 +42,9 @@ def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, ch
     leaves += [m for m in module.modules() if isinstance(getattr(m, "experts", None), nn.ModuleList | nn.ModuleDict)]
     for leaf in leaves:
         deepspeed.utils.set_z3_leaf_module(leaf, True)
-    if leaves and trainable and zero.get("stage") == 3:
-        # ZeRO-3 releases a leaf once its input has a gradient. With frozen embeddings the first would go too soon.
+    if leaves and trainable:
+        # ZeRO-3 releases a leaf once its input has a gradient. With frozen embeddings the first would go too soon,
+        # and it would be compiled apart from the others.
         module.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
     if not trainable:
         if zero.get("stage") != 3:

@@ -32,6 +32,12 @@ def _flat(parts: Iterable[Sequence[float] | np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate([np.zeros(0), *parts]))
 
 
+def _turn_rewards(e: Experience) -> list[float]:
+    """They add up to `reward`, also if that was changed afterwards."""
+    earlier = e.turn_rewards[:-1] or [0.0] * (len(e.turn_lengths) - 1)
+    return [*earlier, (e.reward or 0.0) - sum(earlier)]
+
+
 class StepData:
     """Every rank has all of it, and makes the same plans."""
 
@@ -50,7 +56,7 @@ class StepData:
         rewards, turns, action_rewards = [], [], []
         for episode in self.episodes:
             lengths = np.array([length for e in episode for length in e.turn_lengths])
-            by_turn = [r for e in episode for r in e.turn_rewards or [0] * (len(e.turn_lengths) - 1) + [e.reward or 0]]
+            by_turn = [reward for experience in episode for reward in _turn_rewards(experience)]
             buffer = settings.overlong_buffer or max(1, max_new_tokens // 5)
             penalty = settings.overlong_penalty * overlong_penalty(int(lengths.max()), max_new_tokens, buffer)
             reward, by_action = episode_reward(episode), np.zeros(lengths.sum())

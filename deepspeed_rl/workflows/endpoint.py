@@ -81,7 +81,7 @@ class Endpoint:
             first = errors.errors()[0]
             return _error(400, f"{'.'.join(map(str, first['loc'])) or 'The body'}: {first['msg']}")
         except ContextFull as error:
-            return _error(400, str(error), "context_length_exceeded")
+            return _error(400, str(error), error.code)
         except ValueError as error:
             return _error(400, str(error))
 

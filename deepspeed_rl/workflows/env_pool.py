@@ -1,38 +1,61 @@
 """A bounded pool of environment instances."""
 
 import asyncio
+import contextlib
 import random
-import threading
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..threads import CLOSING_SECONDS, Strand, is_async
+from ..threads import CLOSING_SECONDS, Strand, is_async, run_to_end
 from .handle import Clock
 
-MAX_RESETS = 5
+GRACE_SECONDS = 2  # for a call that was given up to end by itself
 
-_global_generators = threading.Lock()
+
+class _GlobalGenerators:
+    """Many environments, all of GEM's among them, draw their task from `random` or numpy, which all threads share.
+
+    So such a reset runs alone, while steps run together. A call that hangs lets go when its task times out.
+    """
+
+    def __init__(self) -> None:
+        self._turn, self._steps, self._quiet = asyncio.Lock(), 0, asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def shared(self, clock: Clock) -> AsyncIterator[None]:
+        with clock.stopped():
+            async with self._turn:
+                self._steps += 1
+        try:
+            yield
+        finally:
+            self._steps -= 1
+            self._quiet.set()
+
+    @contextlib.asynccontextmanager
+    async def alone(self, clock: Clock) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            with clock.stopped():
+                await stack.enter_async_context(self._turn)
+                while self._steps:
+                    self._quiet.clear()
+                    await self._quiet.wait()
+            yield
+
+
+_generators: "WeakKeyDictionary[asyncio.AbstractEventLoop, _GlobalGenerators]" = WeakKeyDictionary()
+
+
+def _global_generators() -> _GlobalGenerators:
+    return _generators.setdefault(asyncio.get_running_loop(), _GlobalGenerators())
 
 
 def _generator_states() -> tuple[Any, ...]:
     _, key, position, *_ = np.random.get_state()
-    return random.getstate(), key.tobytes(), position  # type: ignore[attr-defined]
-
-
-def _seeded(call: Callable[[], Any], seed: int) -> tuple[Any, Any, bool]:
-    """The result, the global generators' states after it, and whether it drew from them. They are put back."""
-    saved = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    before = _generator_states()
-    try:
-        return call(), (after := _generator_states()), after != before
-    finally:
-        random.setstate(saved[0])
-        np.random.set_state(saved[1])
+    return random.getstate(), np.asarray(key).tobytes(), position
 
 
 class Instance:
@@ -43,14 +66,11 @@ class Instance:
         self.strand, self.is_busy = Strand(), False
 
     async def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.is_busy = True  # and it stays so if the call is given up, since a thread cannot be stopped
         try:
-            result = await self.strand.call(function, *args, **kwargs)
-        except Exception:
-            self.is_busy = False
+            return await self.strand.call(function, *args, **kwargs)
+        except asyncio.CancelledError:
+            self.is_busy = not is_async(function)  # a thread cannot be stopped
             raise
-        self.is_busy = False
-        return result
 
 
 class EnvPool:
@@ -60,12 +80,13 @@ class EnvPool:
         self._make, self._size = make, size
         self._places: asyncio.Semaphore | None = None
         self._idle: list[Instance] = []
+        self._returning: set[asyncio.Task[None]] = set()
         self._draws_globally: bool | None = None  # the first reset shows
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EnvPool, (self._make, self._size)
 
-    @asynccontextmanager
+    @contextlib.asynccontextmanager
     async def borrow(self, clock: Clock) -> AsyncIterator[Instance]:
         places = self._places = self._places or asyncio.Semaphore(self._size)
         with clock.stopped():
@@ -73,42 +94,61 @@ class EnvPool:
         instance = self._idle.pop() if self._idle else Instance()
         try:
             if instance.env is None:
-                instance.env = await instance.call(self._make)
+                async with self._beside_others(clock):
+                    instance.env = await instance.call(self._make)
             yield instance
         finally:
-            if instance.is_busy:  # it hangs in a call, so a new one takes its place
-                instance.strand.submit(lambda: _close(instance.env))
+            if instance.is_busy:
+                self._returning.add(task := asyncio.create_task(self._take_back(instance, places)))
+                task.add_done_callback(self._returning.discard)
             else:
                 self._idle.append(instance)
-            places.release()
+                places.release()
 
-    async def reset(self, instance: Instance, seed: int) -> Any:
-        """Many environments, all of GEM's among them, draw their task from `random`, which every thread shares."""
-        if self._draws_globally is False or is_async(instance.env.reset):
-            return await instance.call(instance.env.reset, seed=seed)
-        return await instance.call(self._reset_undisturbed, instance.env, seed)
+    async def reset(self, instance: Instance, seed: int, clock: Clock) -> Any:
+        if self._draws_globally is not False:
+            async with _global_generators().alone(clock):
+                if self._draws_globally is not False:  # as another episode may have found meanwhile
+                    return await self._seeded_reset(instance, seed)
+        return await instance.call(instance.env.reset, seed=seed)
 
-    def _reset_undisturbed(self, env: Any, seed: int) -> Any:
-        """Another episode's `step` may draw meanwhile. Two resets that end in the same state were left alone."""
-        previous = None
-        for _ in range(MAX_RESETS):
-            with _global_generators:
-                if self._draws_globally is False:  # found out while this thread waited for the lock
-                    break
-                result, states, has_drawn = _seeded(lambda: env.reset(seed=seed), seed)
-                self._draws_globally = self._draws_globally or has_drawn
-            if not self._draws_globally or states == previous:
-                return result
-            previous = states
-        return env.reset(seed=seed)
+    async def step(self, instance: Instance, action: str, clock: Clock) -> Any:
+        async with self._beside_others(clock):
+            return await instance.call(instance.env.step, action)
 
     async def close(self) -> None:
+        await asyncio.gather(*self._returning, return_exceptions=True)
         idle, self._idle, self._places = self._idle, [], None
         closing = [asyncio.ensure_future(i.call(i.env.close)) for i in idle if hasattr(i.env, "close")]
         if closing:
             await asyncio.wait(closing, timeout=CLOSING_SECONDS)
 
+    def _beside_others(self, clock: Clock) -> Any:
+        return contextlib.nullcontext() if self._draws_globally is False else _global_generators().shared(clock)
+
+    async def _seeded_reset(self, instance: Instance, seed: int) -> Any:
+        saved = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed)
+        before = _generator_states()
+        try:
+            result = await instance.call(instance.env.reset, seed=seed)
+            self._draws_globally = self._draws_globally or _generator_states() != before
+            return result
+        finally:
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+
+    async def _take_back(self, instance: Instance, places: asyncio.Semaphore) -> None:
+        """One that hangs in a call is closed if that ever ends, and a new one takes its place."""
+        try:
+            done, _ = await asyncio.wait([asyncio.wrap_future(instance.strand.submit(int))], timeout=GRACE_SECONDS)
+            instance.is_busy = not done
+        finally:
+            instance.strand.submit(lambda: _close(instance.env)) if instance.is_busy else self._idle.append(instance)
+            places.release()
+
 
 def _close(env: Any) -> None:
-    if hasattr(env, "close") and not is_async(env.close):
-        env.close()
+    if hasattr(env, "close"):
+        run_to_end(env.close()) if is_async(env.close) else env.close()

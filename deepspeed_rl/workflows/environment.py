@@ -79,7 +79,7 @@ class EnvWorkflow(Workflow):
         start = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
         messages, shortened = list(start), False
         async with self.pool.borrow(model.clock) as instance:
-            observation, info = _unpack(await self.pool.reset(instance, seed), "reset", "(text, info)")
+            observation, info = _unpack(await self.pool.reset(instance, seed, model.clock), "reset", "(text, info)")
             self._check_same_task(seed, observation)
             for turn in range(settings.max_turns):
                 text = shorten(observation, settings.max_observation_chars)
@@ -96,8 +96,8 @@ class EnvWorkflow(Workflow):
                     if turn == 0:
                         raise
                     break
-                messages.append(reply.message)
-                result = await instance.call(instance.env.step, reply.text)
+                messages.append(reply.message if is_chat else {"content": reply.text + reply.eos})
+                result = await self.pool.step(instance, reply.text, model.clock)
                 observation, reward, *ended, info = _unpack(
                     result, "step", "(text, reward, terminated, truncated, info)"
                 )

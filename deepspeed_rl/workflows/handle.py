@@ -29,12 +29,15 @@ T = TypeVar("T")
 class ContextFull(ValueError):
     """The prompt leaves no room for a reply. The episode ends as truncated."""
 
+    code = "context_length_exceeded"  # as on the error that an OpenAI client raises for it
+
 
 @dataclass
 class Reply:
     text: str  # without special tokens
     completion: Completion
     message: Message  # to append to the conversation
+    eos: str  # the token that ended it, as text; a raw prompt that goes on after it should have it too
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
@@ -47,6 +50,10 @@ class Clock:
     @property
     def seconds(self) -> float:
         return self._spent + (0 if self._waiting else time.monotonic() - self._since)
+
+    def forgive(self, seconds: float) -> None:
+        with self._lock:
+            self._spent -= 0 if self._waiting else seconds
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
@@ -80,7 +87,7 @@ class ModelHandle:
         self.model, self.seed, self.clock, self._clients = model, seed, clock, clients
         self.tokenizer, self.repeats = model.service.tokenizer, [self]
         self._lock = threading.Lock()  # the endpoint calls from another thread
-        self.outgrew_context = self.was_refused = self.is_closed = False
+        self.outgrew_context = self.is_closed = False
         self._transcript, self._calls = Transcript(self.tokenizer), itertools.count(1)
         self._in_flight: set[Future[Any]] = set()
         self._written: dict[str, str] = {}  # a tool call's id to the reply that it was read from
@@ -173,7 +180,7 @@ class ModelHandle:
     ) -> Reply:
         service, vocabulary, ids = self.model.service, self.model.vocabulary, self._encode(prompt)
         if len(ids) >= service.max_tokens:
-            self.outgrew_context = self.was_refused = True
+            self.outgrew_context = True
             raise ContextFull(f"The prompt has {len(ids)} tokens, and the context holds {service.max_tokens}.")
         limit = min(sampling.max_new_tokens, service.max_tokens - len(ids))
         turn = replace(
@@ -182,15 +189,14 @@ class ModelHandle:
         )  # fmt: skip
         completion: Completion = await self._wait(lambda: service.generate(ids, turn, watcher))
         self.outgrew_context = completion.finish_reason == "length" and limit < sampling.max_new_tokens
-        self.was_refused = False
         with self._lock:
             sequence = self._transcript.record(completion)
         body = len(completion.generated_ids) - (completion.finish_reason == "eos")
         text = vocabulary.text(completion.generated_ids[:body])
+        eos = vocabulary.text(completion.generated_ids[body:], special_tokens=True)
         if isinstance(prompt, str):
-            eos = vocabulary.text(completion.generated_ids[body:], special_tokens=True)
             self._transcript.remember(completion, sequence.tokens, prompt, text, eos)
-        return Reply(text, completion, {"role": "assistant", "content": text})
+        return Reply(text, completion, {"role": "assistant", "content": text}, eos)
 
     def _encode(self, prompt: str | Sequence[int]) -> list[int]:
         if isinstance(prompt, str):

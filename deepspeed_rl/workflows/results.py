@@ -57,5 +57,7 @@ def _checked(given: Experience, its_id: ExperienceId, version: int) -> Experienc
         )
     if {len(e.logprobs), len(e.versions), sum(e.turn_lengths)} != {actions}:
         raise ValueError(f"An experience's logprobs, versions and turn_lengths must each cover its {actions} actions.")
+    if len(e.turn_rewards) not in (0, len(e.turn_lengths)):
+        raise ValueError(f"An experience has {len(e.turn_rewards)} turn_rewards for {len(e.turn_lengths)} turns.")
     e.info |= {"model_version": min(e.versions, default=version), "use_count": 0}
     return e

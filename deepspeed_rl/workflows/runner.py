@@ -20,7 +20,7 @@ from ..seeds import derive_seed
 from ..threads import CLOSING_SECONDS, LoopThread, Strand, is_async
 from .clients import AuxiliarySettings, Clients
 from .environment import EnvWorkflow
-from .handle import Clock, Model, ModelHandle, SyncModelHandle
+from .handle import Clock, ContextFull, Model, ModelHandle, SyncModelHandle
 from .results import Status, as_episode, mean_metrics
 from .workflow import SingleTurn, Workflow
 
@@ -35,6 +35,18 @@ AUXILIARY_NEW_TOKENS = 1024  # unless a call asks for fewer
 def check_workflow(workflow: Any) -> None:
     if not callable(getattr(workflow, "run", workflow)) or getattr(workflow, "__abstractmethods__", None):
         raise InputError(f"The workflow {workflow!r} must be a class with run(task, model), or such a function.")
+
+
+def _is_context_full(error: BaseException | None) -> bool:
+    return error is not None and (getattr(error, "code", None) == ContextFull.code or _is_context_full(error.__cause__))
+
+
+def _reward_those_that_gave_up(episodes: list[list[Experience]]) -> None:
+    """Left without a reward, they would leave the baseline, and rambling would cost nothing."""
+    lowest = min([0.0, *(reward for reward in map(episode_reward, episodes) if reward is not None)])
+    for episode in episodes:
+        if episode[-1].info.get("gave_up"):
+            episode[-1].reward = lowest
 
 
 class WorkflowRunner:
@@ -123,7 +135,8 @@ class WorkflowRunner:
 
     async def _play(self, task: Task, runs: range) -> Result:
         start = time.perf_counter()
-        task = replace(task, seed=derive_seed(task.batch_id, task.task_id) if task.seed is None else task.seed)
+        if task.seed is None:
+            task = replace(task, seed=derive_seed(self._model.sampling.seed or 0, task.batch_id, task.task_id))
         shares = [runs] if getattr(task.workflow, "repeatable", False) else [range(run, run + 1) for run in runs]
         players = [asyncio.ensure_future(self._run(task, share)) for share in shares]
         try:
@@ -134,6 +147,8 @@ class WorkflowRunner:
                 reward = Reward(task.reward, RewardContext(self._model.vocabulary))
                 await reward.score_early(task, episodes, self.server.version)
                 await Strand().call(reward.finish, [task] * len(episodes), episodes, self.server.version)
+            else:
+                _reward_those_that_gave_up(episodes)
         except RewardError as error:
             if isinstance(task.reward, Reward):
                 raise
@@ -165,14 +180,11 @@ class WorkflowRunner:
         handles[0].repeats = handles
         work = asyncio.ensure_future(self._call_workflow(task.own_copy(), handles[0]))
         try:
-            while not work.done():
-                if self.timeout is not None and clock.seconds >= self.timeout:
-                    raise TimeoutError(f"The workflow took more than {self.timeout:g} s of its own.")
-                await asyncio.wait([work], timeout=self.timeout and max(0.01, self.timeout - clock.seconds))
+            await self._within_timeout(work, clock)
             if work.cancelled():
                 raise RuntimeError("The workflow cancelled itself.")
-            if work.exception() and len(handles) == 1 and handles[0].was_refused and handles[0].experiences():
-                results = [handles[0].experiences()]  # it gave up on a full context: truncated, not failed
+            if _is_context_full(work.exception()) and len(handles) == 1 and (episode := handles[0].experiences()):
+                episode[-1].info["gave_up"], results = True, [episode]  # truncated, not failed
             else:
                 results = work.result() if getattr(task.workflow, "repeatable", False) else [work.result()]
         finally:
@@ -185,6 +197,16 @@ class WorkflowRunner:
             )
         ids = (ExperienceId(task.batch_id, task.task_id, run) for run in runs)
         return [as_episode(result, run_id, version) for result, run_id in zip(results, ids, strict=True)]
+
+    async def _within_timeout(self, work: "asyncio.Future[Any]", clock: Clock) -> None:
+        pause = self.timeout and self.timeout / 10
+        while not work.done():
+            if self.timeout is not None and clock.seconds >= self.timeout:
+                raise TimeoutError(f"The workflow took more than {self.timeout:g} s of its own.")
+            start = time.monotonic()
+            await asyncio.wait([work], timeout=pause)
+            if pause and (late := time.monotonic() - start - pause) > pause:  # some workflow has blocked the loop
+                clock.forgive(late)
 
     async def _call_workflow(self, task: Task, handle: ModelHandle) -> Any:
         kind: Any = SingleTurn() if task.workflow is None else task.workflow
@@ -204,7 +226,7 @@ class WorkflowRunner:
             run = getattr(workflow, "run", workflow)
             model = handle if is_async(run) else SyncModelHandle(handle, self._thread.loop)
             result = await strand.call(run, task, model, **(task.workflow_args if run is kind else {}))
-        except SystemExit as error:  # it would end the loop, and every other task with it
+        except (SystemExit, KeyboardInterrupt) as error:
             raise RuntimeError(f"{error!r} was raised") from error
         spare.append((task.workflow_args, workflow, strand))  # only after a run that went well
         return result

@@ -46,6 +46,14 @@ def _as_plain_messages(messages: list[Message], tools: list[Message]) -> list[Me
 
 def read_tool_calls(text: str, raw_text: str, tools: list[Message]) -> tuple[str, list[ToolCall]]:
     """What the reply says before its calls, and the calls. `raw_text` has the special tokens too."""
+    thought, end, text = text.rpartition("</think>")
+    if not end and text.lstrip().startswith("<think>"):  # cut off while it was thinking
+        return text, []
+    content, calls = _after_thinking(text, raw_text.rpartition("</think>")[2], tools)
+    return thought + end + content, calls
+
+
+def _after_thinking(text: str, raw_text: str, tools: list[Message]) -> tuple[str, list[ToolCall]]:
     if "[TOOL_CALLS]" in raw_text:  # Mistral
         return raw_text.partition("[TOOL_CALLS]")[0], _from_json(raw_text.partition("[TOOL_CALLS]")[2])
     if "<tool_call>" in raw_text:  # Hermes, Qwen, SmolLM3
@@ -68,6 +76,7 @@ def _from_json(text: str) -> list[ToolCall]:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
                 return [ToolCall("", {}, 'a call is one JSON object with a "name" and an object of "arguments"')]
+            json.dumps([call["name"], arguments], ensure_ascii=False).encode()  # half a surrogate pair is no text
             calls.append(ToolCall(call["name"], arguments))
         return calls
     except (ValueError, RecursionError) as error:

@@ -65,6 +65,8 @@ class ToolUse(Workflow):
     ) -> None:  # fmt: skip
         self.tools = {tool.name: tool for tool in map(Tool, tools)}
         self.max_turns, self.max_observation_chars = max_turns, max_observation_chars
+        if not all(type(limit) is int and limit > 0 for limit in (max_turns, max_observation_chars)):
+            raise InputError("max_turns and max_observation_chars must be whole numbers above 0.")
         if len(self.tools) < len(tools):
             raise InputError("Two tools have the same name. Rename one.")
 

@@ -36,13 +36,12 @@ class Transcript:
         return tokens + rest[len(before) :]
 
     def record(self, completion: Completion) -> Experience:
-        """Extends the sequence that the prompt extends, or starts a new one."""
+        """Extends the latest sequence or starts a new one, so that turns stay in the order in which they ended."""
         prompt, reply = completion.prompt_ids, completion.generated_ids
-        extended = (i for i, s in enumerate(self._sequences) if prompt[: len(s.tokens)] == s.tokens)
-        self._turns.append(next(extended, len(self._sequences)))
-        if self._turns[-1] == len(self._sequences):
+        if not self._sequences or prompt[: len(self._sequences[-1].tokens)] != self._sequences[-1].tokens:
             self._sequences.append(Experience([]))
-        sequence = self._sequences[self._turns[-1]]
+        sequence = self._sequences[-1]
+        self._turns.append(len(self._sequences) - 1)
         sequence.action_mask += [False] * (len(prompt) - len(sequence.tokens)) + [True] * len(reply)
         sequence.tokens += prompt[len(sequence.tokens) :] + reply
         sequence.logprobs += completion.logprobs
@@ -69,7 +68,7 @@ class Transcript:
                 episode[index].turn_rewards.append(value)
                 episode[index].reward = sum(episode[index].turn_rewards)
         elif episode:
-            episode[self._turns[-1]].reward = reward
+            episode[-1].reward = reward
         if episode and is_truncated:
-            episode[self._turns[-1]].finish_reason = "length"
+            episode[-1].finish_reason = "length"
         return episode

@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from deepspeed_rl.kernels import decode_attention, last_number, logprobs, sampler, token_match
+from deepspeed_rl.kernels import decode_attention, last_number, logprobs, sampler, text_match, token_match
 
 
 class Driver:
@@ -57,5 +57,8 @@ for width in 1, 512:  # Triton makes a constant of an argument that is 1
     token_match.contains_run_triton(ids, ids, ints, ints)
     table = last_number.ByteTable.of([b"1", b"2"], ids.device)
     last_number.match_triton(ids, ints, table, [last_number.read_last_number(b"1")] * 8)
+    for mode in "exact_match", "contains", "boxed", "gsm8k":
+        answer = last_number.read_last_number(b"1") if mode == "gsm8k" else b"1"
+        text_match.match_text_triton(mode, ids, ints, table, [answer] * 8)
 
 print(json.dumps(built))

@@ -1,0 +1,83 @@
+"""The time to the end of the first step with a million rows and with a hundred, and the reward kernels' speed.
+
+python benchmarks/big_data.py [--only rows | rewards]
+"""
+
+import argparse
+import json
+import resource
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+from workloads import DEVICE, ON_GPU, SMOLLM_135M, WORKLOADS, machine, now, print_table, report, run_alone
+
+from deepspeed_rl import rewards
+from deepspeed_rl.kernels.last_number import ByteTable, match_last_number
+from deepspeed_rl.kernels.text_match import match_text
+from deepspeed_rl.model.vocabulary import Vocabulary
+from deepspeed_rl.rewards.builtin import answer_number, wanted
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORY = "A shop sells pens in boxes and pencils by the dozen, and on Monday it sold more of each than on Sunday. " * 2
+
+
+def first_step(rows: int, folder: Path) -> dict[str, float]:
+    from deepspeed_rl import Trainer
+
+    with (folder / "rows.jsonl").open("w") as file:
+        for i in range(rows):
+            print(
+                json.dumps({"prompt": [{"role": "user", "content": f"{STORY}{i} + 1?"}], "answer": f"{i + 1}"}),
+                file=file,
+            )
+    tiny = WORKLOADS["tiny"]
+    model = tiny._replace(shape=tiny.shape._replace(vocab_size=SMOLLM_135M.vocab_size)).model()
+    rl = {
+        "output_dir": folder / "run",
+        "steps": 1,
+        "data": {"train": folder / "rows.jsonl"},
+        "sampling": {"max_new_tokens": 4},
+    }
+    tokenizer, start = AutoTokenizer.from_pretrained(TOKENIZER), now()
+    Trainer({"rl": rl}, model=model, tokenizer=tokenizer).train()
+    return {"seconds": now() - start, "peak host MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+def time_reward(name: str, responses: int) -> dict[str, float]:
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    text = torch.tensor(tokenizer.encode(f"{STORY * 40}\\boxed{{72}} #### 72")[-1024:], device=DEVICE)
+    ids, lengths = text.repeat(responses, 1), torch.full((responses,), 1024, device=DEVICE)
+    table, answers = ByteTable.of(Vocabulary(tokenizer).pieces(), DEVICE), ["72"] * responses
+    for _ in "warm up", "measure":
+        start = now()
+        if name == "last_number":
+            ours = match_last_number(ids, lengths, table, list(map(answer_number, answers))).tolist()
+        else:
+            ours = match_text(name, ids, lengths, table, [wanted(name, answer) for answer in answers]).tolist()
+        middle = now()
+    assert ours == getattr(rewards, name)(tokenizer.batch_decode(ids.tolist()), answers)
+    on_tokens, on_text = middle - start, now() - middle
+    return {"on tokens, s": on_tokens, "decoded, s": on_text, "ratio": on_text / on_tokens}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["rows", "rewards"])
+    parser.add_argument("--alone", type=int, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.alone:
+        with tempfile.TemporaryDirectory() as folder:
+            return report(first_step(args.alone, Path(folder)))
+    print("On", machine())
+    if args.only != "rewards":
+        print_table({f"{rows:,} rows": run_alone(str(rows)) for rows in (100, 1_000_000)})
+    if args.only != "rows":
+        responses, names = 4096 if ON_GPU else 256, ("last_number", "gsm8k", "exact_match", "contains", "boxed")
+        print(f"{responses} responses of 1,024 tokens" + ", with the PyTorch references" * (not ON_GPU))
+        print_table({name: time_reward(name, responses) for name in names})
+
+
+if __name__ == "__main__":
+    main()
