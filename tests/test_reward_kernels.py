@@ -154,9 +154,11 @@ def test_text_kernels_on_cases_worked_out_by_hand_and_on_random_text(mode, make,
         assert match_text(mode, backend, tokenizer, rows, answers) == expected
 
 
-@pytest.mark.parametrize("answer", ["3,5", "1/2", "1e5", r"\frac{1}{2}", "1 200", "12:30"])
+@pytest.mark.parametrize(
+    "answer", ["3,5", "1/2", "1e5", r"\frac{1}{2}", "1\u00a0200.5", "12:30", "1.200.000", "(2)", "2-"]
+)
 def test_an_answer_whose_last_number_is_only_a_part_is_refused(answer):
-    with pytest.raises(ValueError, match="only the end"):
+    with pytest.raises(ValueError, match="only a part"):
         last_number(["5"], [answer])
 
 

@@ -23,43 +23,43 @@ PRESETS: dict[str, dict[str, Any]] = {
 @dataclass
 class CriticSettings:
     model: str | None = None  # None: a copy of the policy as it starts
-    optimizer: dict[str, Any] = field(default_factory=lambda: {"type": "AdamW", "params": {"lr": 1e-5}})
-    scheduler: dict[str, Any] | None = None
+    optimizer: dict[str, Any] = field(default_factory=lambda: {"type": "AdamW", "params": {"lr": 1e-5}})  # as DeepSpeed's block
+    scheduler: dict[str, Any] | None = None  # the same
     warmup_steps: int = 0  # in which only the critic learns
-    value_clip: float = 0.5
+    value_clip: float = 0.5  # how far a value may move in a step
 
 
 @dataclass
 class AlgorithmSettings:
     """The defaults are GRPO's. docs/algorithms.md has the formulas."""
 
-    name: str = "grpo"
-    advantage: str = "standardized"  # or "file.py:function"
-    whiten: bool = False
-    turn_credit: Literal["sum", "return_to_go"] = "sum"
-    gamma: float = 1.0
-    lam: float = 1.0
-    loss: str = "clip"  # or "file.py:function"
-    average: Literal["token", "sequence", "constant"] = "token"
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    dual_clip: float | None = None
-    max_ratio: float = 5.0  # cispo's
-    kl_coef: float = 0.0
-    kl_in: Literal["loss", "reward"] = "loss"
+    name: str = "grpo"  # a preset, which sets the defaults of the others
+    advantage: str = "standardized"  # standardized, centered, leave_one_out, return, gae, teacher or "file.py:f"
+    whiten: bool = False  # standardizes the advantages over the step
+    turn_credit: Literal["sum", "return_to_go"] = "sum"  # what a turn is credited with
+    gamma: float = 1.0  # the discount from action to action
+    lam: float = 1.0  # GAE's lambda
+    loss: str = "clip"  # clip, sequence_clip, cispo or "file.py:function"
+    average: Literal["token", "sequence", "constant"] = "token"  # what the loss is divided by
+    clip_low: float = 0.2  # the ratio is clipped at 1 minus this
+    clip_high: float = 0.2  # and at 1 plus this
+    dual_clip: float | None = None  # the highest ratio that a negative advantage counts with
+    max_ratio: float = 5.0  # the limit of cispo's weight
+    kl_coef: float = 0.0  # the weight of the KL to the policy as it started
+    kl_in: Literal["loss", "reward"] = "loss"  # where that KL goes
     kl_estimator: Literal["k1", "k2", "k3"] | None = None  # None: k3 in the loss, k1 in the reward
-    entropy_coef: float = 0.0
+    entropy_coef: float = 0.0  # the weight of the entropy bonus
     correction: Literal["none", "token", "sequence"] | None = None  # None: by token, if samples can be stale
-    correction_mode: Literal["truncate", "mask"] = "truncate"
+    correction_mode: Literal["truncate", "mask"] = "truncate"  # what happens to a weight above the limit
     correction_limit: float | None = None  # None: 2 to truncate, 5 to mask
-    dynamic_sampling: bool = False
+    dynamic_sampling: bool = False  # replaces groups whose rewards are all equal
     max_sampling_tries: int = 4  # a step looks at no more than this many times its groups
-    overlong_penalty: float = 0.0
-    overlong_buffer: int | None = None  # None: a fifth of max_new_tokens
-    mask_truncated: bool = False
-    updates: int = 1
-    epochs: int = 1
-    teacher: str | None = None
+    overlong_penalty: float = 0.0  # the penalty at max_new_tokens
+    overlong_buffer: int | None = None  # the tokens over which it rises. None: a fifth of max_new_tokens
+    mask_truncated: bool = False  # leaves cut-off episodes out of the loss
+    updates: int = 1  # splits a step into this many
+    epochs: int = 1  # passes over a step
+    teacher: str | None = None  # the model to distill from
     critic: CriticSettings = field(default_factory=CriticSettings)
 
     def check(self, samples: int, is_greedy: bool, max_new_tokens: int, steps: int, is_stale: bool) -> None:

@@ -75,4 +75,4 @@ def answer_text(answer: Any) -> Any:
     if isinstance(answer, float | Decimal):
         text = f"{Decimal(str(answer)):f}"  # never with an exponent
         return text.rstrip("0").removesuffix(".") if "." in text else text
-    return str(answer) if type(answer) is int else answer
+    return str(answer).strip() if type(answer) in (int, str) else answer

@@ -16,9 +16,9 @@ REFERENCE = "reference"
 
 @dataclass
 class LoraSettings:
-    r: int = 16
+    r: int = 16  # the rank
     alpha: float | None = None  # None: twice r
-    target_modules: list[str] | str = "all-linear"
+    target_modules: list[str] | str = "all-linear"  # as in peft
     adapter: str | None = None  # a trained one to start from; its own config replaces the three above
     merge: bool = False  # final/ holds the merged model
 

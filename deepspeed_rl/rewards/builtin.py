@@ -13,6 +13,12 @@ from ..kernels.text_match import Mode, last_box, matches
 from ..kernels.token_match import contains_run
 from ..plugins import import_extra
 
+# 3,5   1e5   1/2   1 200   1'200   1.200.000   \frac{1}{2}   and an accountant's 2- and (2)
+_MORE_THAN_ITS_LAST_NUMBER = re.compile(
+    rb"\d(?:,\d\d?|,\d{4,}|(?:[eE][-+]?|[/:^' ]|\xc2\xa0|\xe2\x80[\xaf\x99]|\}\{|\.\d+\.)[\d.,]*\d)\D*$"
+    rb"|\d-$|^\([\d.,]+\)$"
+)
+
 
 def _texts(completions: Sequence[Any]) -> Iterator[str]:
     return (c if isinstance(c, str) else c[-1]["content"] or "" for c in completions)
@@ -31,8 +37,8 @@ def answer_number(answer: Any, reward: str = "last_number") -> Number:
     final = final_answer(answer, reward, "a number")
     if (number := read_last_number(final)) is None:
         raise ValueError(f"{reward} needs an answer that holds a number; got {answer!r:.80}")
-    if not final.isdigit() and re.search(rb"\d(?:,\d\d?|,\d{4,}|[eE][-+]?\d+|[/: ^]\d+|\}\{\d+)\D*$", final):
-        raise ValueError(f"{reward} would read only the end of the answer {answer!r:.80}. Write it like 1200.5")
+    if not final.isdigit() and _MORE_THAN_ITS_LAST_NUMBER.search(final):
+        raise ValueError(f"{reward} would read only a part of the answer {answer!r:.80}. Write it like 1200.5")
     return number
 
 

@@ -22,14 +22,14 @@ def adopt(kind: type[Config], other: Any) -> Config:
 
 @dataclass
 class RolloutConfig:
-    engine: str = "hybrid_engine"
-    use_graph_capture: bool = False  # no effect on a CPU
+    engine: str = "hybrid_engine"  # hybrid_engine, hf, stub, vllm or "file.py:Class"
+    use_graph_capture: bool = False  # replays the decode step as a CUDA graph; no effect on a CPU
     max_batch_size: int = 512  # rows that decode at once; the others wait
     kv_cache_tokens: int | None = None  # None: as many as free memory holds
     prefill_tokens: int = 8192  # prompt tokens in one forward pass
     compile: bool | None = None  # None: compile the layers when graphs are captured
     new_tokens_per_chunk: int | None = None  # the most that a request generates before it can be paused
-    fp32_head: bool = False
+    fp32_head: bool = False  # keeps the logits in fp32
     options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the engine's class
 
     def __post_init__(self) -> None:
@@ -40,14 +40,14 @@ class RolloutConfig:
 
 @dataclass
 class SamplingConfig:
-    max_new_tokens: int
+    max_new_tokens: int  # in one turn
     temperature: float = 1.0  # 0 or less is greedy
-    top_p: float = 1.0
+    top_p: float = 1.0  # 1 is off
     top_k: int = -1  # 0 or less is off
-    n_samples_per_prompt: int = 1
-    continuous_batch_size: int | None = None
-    min_new_tokens: int = 0
-    stop: Sequence[str] = ()
+    n_samples_per_prompt: int = 1  # the size of a group
+    continuous_batch_size: int | None = None  # the most rows that decode at once, if fewer than max_batch_size
+    min_new_tokens: int = 0  # no EOS or stop string ends a response before this
+    stop: Sequence[str] = ()  # strings that end a response, and are kept in it
     eos_token_ids: Sequence[int] | None = None  # None: those of the tokenizer and the model's generation config
     seed: int | None = None  # None: drawn from torch's generator, differently on each rank
 

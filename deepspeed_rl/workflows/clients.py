@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 class AuxiliarySettings:
     """A model behind an OpenAI-compatible `base_url` or, without one, a model to load beside the policy."""
 
-    model: str
-    base_url: str | None = None
+    model: str  # a name that the server knows, or a model to load
+    base_url: str | None = None  # of an OpenAI-compatible server
     api_key_env: str | None = None  # the variable's name, since the config is copied to the run's folder
 
 

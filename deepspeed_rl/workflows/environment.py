@@ -22,16 +22,16 @@ PLACEHOLDER = "{observation}"
 @dataclass
 class EnvSettings:
     id: str = ""  # GEM's, or "file.py:Class"
-    args: dict[str, Any] = field(default_factory=dict)
+    args: dict[str, Any] = field(default_factory=dict)  # keywords of its class
     wrappers: list[str] = field(default_factory=list)  # GEM's
-    template: str | None = None
-    system_prompt: str | None = None
+    template: str | None = None  # around {observation}
+    system_prompt: str | None = None  # the first message
     apply_chat_template: bool | None = None  # None: if the tokenizer has one and no wrapper applies it
     history: bool | None = None  # False: an observation is the whole state. None: unless a wrapper concatenates
-    max_turns: int = MAX_TURNS
-    max_observation_chars: int = MAX_OBSERVATION_CHARS
-    pool_size: int = 16
-    eval_episodes: int = 0
+    max_turns: int = MAX_TURNS  # replies in an episode
+    max_observation_chars: int = MAX_OBSERVATION_CHARS  # a longer one loses its middle
+    pool_size: int = 16  # instances on each rank
+    eval_episodes: int = 0  # 0: no evaluation
 
     def __post_init__(self) -> None:
         for name, least in ("max_turns", 1), ("max_observation_chars", 1), ("pool_size", 1), ("eval_episodes", 0):

@@ -29,7 +29,7 @@ STARTING_SECONDS = 600
 class RaySettings:
     runners: int = 2  # for each rank
     address: str | None = None  # None: a Ray of the rank's own, on loopback
-    actor_options: dict[str, Any] = field(default_factory=dict)
+    actor_options: dict[str, Any] = field(default_factory=dict)  # as in Ray's `.options(...)`
 
     def __post_init__(self) -> None:
         if self.runners < 1:
