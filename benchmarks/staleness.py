@@ -28,10 +28,11 @@ def measure(workload: Workload, staleness: int, steps: int, folder: str) -> dict
             return [each.experiences(run % 2) for run, each in enumerate(model.repeats)]
 
     # The first step also decodes for later ones, and the last ones admit nothing new. Neither is typical.
-    warm_up, total = 2, 2 + steps + staleness
+    warm_up = max(ON_GPU, staleness)
+    total = warm_up + steps + staleness
     sampling = {"max_new_tokens": workload.new_tokens, "n_samples_per_prompt": workload.samples, "eos_token_ids": []}
     rl = {"output_dir": folder, "steps": total, "prompts_per_step": workload.prompts, "sampling": sampling}
-    rl |= {"max_staleness": staleness, "logged_groups": 0, "rollout": {"max_batch_size": 768}}
+    rl |= {"max_staleness": staleness, "logged_groups": 0, "rollout": {"max_batch_size": (staleness + 1) * workload.rows}}
     objects = {"model": workload.model(), "tokenizer": workload.tokenizer(), "data": workload.prompt_rows(total)}
     history = Trainer({"bf16": {"enabled": "auto"}, "rl": rl}, workflow=SetLengths, **objects).train()
     history = history[warm_up : warm_up + steps]
@@ -46,7 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="long-tail" if ON_GPU else "tiny-long-tail")
     parser.add_argument("--staleness", type=int, nargs="+", default=[0, 2])
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=6 if ON_GPU else 4)
     parser.add_argument("--alone", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.alone is not None:

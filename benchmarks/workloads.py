@@ -87,7 +87,7 @@ WORKLOADS = {
     "cpu-short": Workload(SMOLLM_135M, 8, 8, 40, 16),
     "cpu": Workload(SMOLLM_135M, 8, 8, 128, 64),
     "tiny": Workload(TINY, 2, 4, 16, 8),
-    "tiny-long-tail": Workload(TINY, 32, 8, 256, 4096, 400),
+    "tiny-long-tail": Workload(Shape("qwen2", 16, 16, 1, 1, 1, 64), 32, 8, 256, 4096, 400),  # to count steps
 }
 
 

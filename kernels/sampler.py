@@ -190,10 +190,11 @@ def sample_torch(
     rows, vocab = logits.shape
     greedy = temperature <= 0
     temperature = temperature.masked_fill(greedy, 1.0)
-    p = logits.new_empty((rows, vocab + -vocab % BLOCK_SIZE), dtype=torch.float32)
+    size = min(vocab, BLOCK_SIZE)
+    p = logits.new_empty((rows, vocab + -vocab % size), dtype=torch.float32)
     p[:, vocab:] = -torch.inf
     top = torch.div(logits, temperature[:, None], out=p[:, :vocab]).amax(1)
-    blocks = p.sub_(top[:, None]).exp_().view(rows, -1, BLOCK_SIZE)
+    blocks = p.sub_(top[:, None]).exp_().view(rows, -1, size)
     masses = blocks.sum(2)
     log_total = masses.sum(1).log()
     is_banned, filtered = (banned >= 0) & (banned < vocab), ~greedy & ((top_k > 0) | (top_p < 1))
@@ -207,7 +208,7 @@ def sample_torch(
     masses[narrowed] = blocks[narrowed].sum(2)
     coarse, fine = _uniforms(seed, position)
     block = _invert_cdf_torch(masses, coarse)
-    token = block * BLOCK_SIZE + _invert_cdf_torch(blocks[torch.arange(rows, device=p.device), block], fine)
+    token = block * size + _invert_cdf_torch(blocks[torch.arange(rows, device=p.device), block], fine)
     token[greedy] = x[greedy[narrowed]].argmax(1)
     return token, logits.gather(1, token[:, None])[:, 0] / temperature - top - log_total
 

@@ -34,7 +34,7 @@ class AlgorithmSettings:
     """The defaults are GRPO's. docs/algorithms.md has the formulas."""
 
     name: str = "grpo"  # a preset, which sets the defaults of the others
-    advantage: str = "standardized"  # standardized, centered, leave_one_out, return, gae, teacher or "file.py:f"
+    advantage: str = "standardized"  # a built-in one, or "file.py:function"
     whiten: bool = False  # standardizes the advantages over the step
     turn_credit: Literal["sum", "return_to_go"] = "sum"  # what a turn is credited with
     gamma: float = 1.0  # the discount from action to action
