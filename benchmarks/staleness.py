@@ -32,7 +32,11 @@ def measure(workload: Workload, staleness: int, steps: int, folder: str) -> dict
     total = warm_up + steps + staleness
     sampling = {"max_new_tokens": workload.new_tokens, "n_samples_per_prompt": workload.samples, "eos_token_ids": []}
     rl = {"output_dir": folder, "steps": total, "prompts_per_step": workload.prompts, "sampling": sampling}
-    rl |= {"max_staleness": staleness, "logged_groups": 0, "rollout": {"max_batch_size": (staleness + 1) * workload.rows}}
+    rl |= {
+        "max_staleness": staleness,
+        "logged_groups": 0,
+        "rollout": {"max_batch_size": (staleness + 1) * workload.rows},
+    }
     objects = {"model": workload.model(), "tokenizer": workload.tokenizer(), "data": workload.prompt_rows(total)}
     history = Trainer({"bf16": {"enabled": "auto"}, "rl": rl}, workflow=SetLengths, **objects).train()
     history = history[warm_up : warm_up + steps]

@@ -107,7 +107,7 @@ def pick_backward_torch(
     x = transform.apply(logits).float()
     every, grad = x - lse[:, None], grad[:, None] * (scale / temperature)
     pull = -grad
-    if d_entropy.any():
+    if not d_entropy.is_cpu or d_entropy.any():
         pull = pull - (every.clamp(min=-1e4) + entropy[:, None]) * (d_entropy[:, None] * (scale / temperature))
     d_logits = every.exp_().mul_(pull).scatter_add_(1, targets[:, None], grad)
     if softcap:

@@ -41,7 +41,7 @@ PACKED = {
 LINEAR = {f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
 UNPACKED = {
     "bloom": ({}, "attention interface"),
-    "falcon": ({}, "keyword arguments"),
+    "falcon": ({}, "for this model: its"),  # the reason depends on the version of transformers
     "gpt_oss": ({"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, **WINDOW}, "attention sinks"),
     "qwen3_5_text": ({"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], **LINEAR}, "carry state"),
     "rwkv": ({}, "attention interface"),  # it also reads padding as text

@@ -50,7 +50,8 @@ def test_a_string_a_chat_and_a_rendered_chat_have_one_bos_each(add_bos):
         ("JSON", json.dumps(ROWS, indent=1)),
         ("json", json.dumps({"version": 1, "data": ROWS})),
         ("csv", CSV),
-        ("csv", "Sums, May\n\n" + CSV.replace("prompt,answer", " Question ,ANSWER,").replace("\n", "\r\n") + ",\n"),
+        ("csv", CSV.replace('""role""', "'role'").replace(",4.5", ', "4.5"')),
+        ("csv", "Problem, May\n\n" + CSV.replace("prompt,answer", " Question ,ANSWER,").replace("\n", "\r\n") + ",\n"),
         ("csv", "sep=;\n" + CSV.replace("t,a", "t;a").replace(",2", ";2").replace(",4", ";4")),
         ("tsv", CSV.replace("t,a", "t\ta").replace(",2", "\t2").replace(",4", "\t4")),
     ],
@@ -73,6 +74,8 @@ def test_lists_globs_parquet_and_data_sets(tmp_path):
         whole.to_pandas(), tmp_path / "saved", tmp_path / "repo", iter(rows),
     ):  # fmt: skip
         assert pairs(data) == rows
+    chats = [{"prompt": [{"role": "user", "content": "a"}], "answer": answer} for answer in (1, None)]
+    assert pairs(datasets.Dataset.from_list(chats).to_pandas()) == [chats[0] | {"answer": "1"}, chats[1]]
     with pytest.raises(InputError, match="no split 'train'"):
         load(datasets.DatasetDict(test=whole))
     with pytest.raises(InputError, match="no file matches"):
@@ -103,6 +106,11 @@ def test_a_template_a_system_prompt_and_arguments_for_the_chat_template():
         pairs(rows, limit=99, template="{} {question} {level} {x} \\boxed{}")[0]["prompt"]
         == "{level} {level} 3 {x} \\boxed{}"
     )
+    for template, expected in (
+        (r"{}\text{level}\frac{}{}", r"{level}\text{level}\frac{}{}"),
+        (r"{}\boxed{{}}", r"{level}\boxed{}"),
+    ):
+        assert pairs(rows, template=template)[0]["prompt"] == expected
     tokenizer.chat_template += "{{ mood }}"
     (task,) = load(rows, tokenizer, template="Q:{}", system_prompt="be", chat_template_args={"mood": "!"})
     assert tokenizer.decode(task.prompt_ids) == "<bos>s:be<eos>u:Q:{level}<eos>a:!"
@@ -116,6 +124,7 @@ def test_a_template_a_system_prompt_and_arguments_for_the_chat_template():
         ("jsonl", b'{"prompt": "a",}', "is not valid JSON"),
         ("jsonl", b'{"prompt": "\xe9"}', "is not UTF-8"),
         ("jsonl", b'{"prompt": "\\ud83d"}', "half of a surrogate pair"),
+        ("jsonl", b'{"prompt": [{"role": "user", "content": null}]}', "must be text"),
         ("jsonl", b'["a"]', "is a list"),
         ("jsonl", b'{"promt": "a"}', "'prompt' must be text.*'promt'"),
         ("jsonl", b'{"prompt": [{"from": "human"}]}', "must be text"),

@@ -155,7 +155,23 @@ def test_text_kernels_on_cases_worked_out_by_hand_and_on_random_text(mode, make,
 
 
 @pytest.mark.parametrize(
-    "answer", ["3,5", "1/2", "1e5", r"\frac{1}{2}", "1\u00a0200.5", "12:30", "1.200.000", "(2)", "2-"]
+    "answer",
+    [
+        "3,5",
+        "1/2",
+        "1e5",
+        r"\frac{1}{2}",
+        "1\u00a0200.5",
+        "12:30",
+        "1.200.000",
+        "(2)",
+        "2-",
+        "(3, 4)",
+        "2^{10}",
+        "2x",
+        "√2",
+        "1.5 million",
+    ],
 )
 def test_an_answer_whose_last_number_is_only_a_part_is_refused(answer):
     with pytest.raises(ValueError, match="only a part"):

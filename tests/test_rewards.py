@@ -63,6 +63,20 @@ def test_a_reward_gets_trls_arguments(run, tokenizer):
     assert text["completion_ids"][1] == tokenizer.encode("22<eos>") and history[0]["reward/mean"] == 0.5
 
 
+def test_answers_reach_a_function_as_they_are_stored_in_any_letter_case(run):
+    rows = [{"input": "a", "answer": 1}, {"Input": "b", "Answer": 22}]
+    for reward in (
+        lambda completions, answer: [int(text) == each for text, each in zip(completions, answer, strict=True)],
+        lambda queries, prompts, labels: [int(q[1:-5]) == each for q, each in zip(queries, labels, strict=True)],
+    ):
+        assert run(reward, rows, prompts=2)[1] == [1, 0, 1, 0, 0, 1, 0, 1]
+
+
+def test_a_reward_that_never_gives_one_stops_the_run(run):
+    with pytest.raises(InputError, match="last 20 groups got a reward"):
+        run(lambda solution_str: None, steps=3, prompts=8)
+
+
 def test_trls_own_rewards(run, chat_model):
     trl_rewards = pytest.importorskip("trl.rewards")
     row = {"prompt": [{"role": "user", "content": "?"}], "answer": r"$\frac{1}{2}$"}
@@ -191,7 +205,11 @@ def test_a_judge(run, serve, monkeypatch):
             "m",
         )
         reply = body["messages"][0]["content"].split("Response:\n")[1].split()[0]
-        verdict = {"1": "Step 1 is off. **Score:** 7/10", "22": "10", "3": "I cannot say"}.get(reply, "Score: 11")
+        verdict = {
+            "1": "Step 1 is off. **Score:** 7/10",
+            "22": "Score: 5/5 (lowest score: 0)",
+            "3": "I cannot say",
+        }.get(reply, "Score: 11")
         return 200, {"choices": [{"message": {"content": verdict}}]}
 
     monkeypatch.setenv("JUDGE_KEY", "k")

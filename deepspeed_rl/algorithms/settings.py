@@ -23,7 +23,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 @dataclass
 class CriticSettings:
     model: str | None = None  # None: a copy of the policy as it starts
-    optimizer: dict[str, Any] = field(default_factory=lambda: {"type": "AdamW", "params": {"lr": 1e-5}})  # as DeepSpeed's block
+    optimizer: dict[str, Any] = field(
+        default_factory=lambda: {"type": "AdamW", "params": {"lr": 1e-5}}
+    )  # as DeepSpeed's block
     scheduler: dict[str, Any] | None = None  # the same
     warmup_steps: int = 0  # in which only the critic learns
     value_clip: float = 0.5  # how far a value may move in a step

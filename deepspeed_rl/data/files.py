@@ -1,8 +1,11 @@
 """Reads rows from files. Each comes after its place: what goes before a number in a message, and the number."""
 
+import ast
+import contextlib
 import csv
 import itertools
 import json
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +22,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 
 
 def read_file(path: Path, header_names: Collection[str]) -> Rows:
-    """A table's header is the first line that holds one of `header_names`, which are in lower case."""
+    """A table's header is the first line that holds the most of `header_names`, which are in lower case."""
     suffix = path.suffix.lower()
     try:
         if suffix == ".parquet":
@@ -100,15 +103,17 @@ def _find_header(path: Path, names: Collection[str]) -> tuple[int, str]:
             cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         ]
         if any(cells):
-            found.append((any(cell in names for cell in cells), -index, len(cells), delimiter))
-    _, index, _, delimiter = max(found, key=lambda each: each[:3], default=(False, 0, 0, ","))
+            found.append((sum(cell in names for cell in cells), -index, len(cells), delimiter))
+    _, index, _, delimiter = max(found, key=lambda each: each[:3], default=(0, 0, 0, ","))
     return -index, delimiter
 
 
 def _table(path: Path, header_names: Collection[str]) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     (skipped, delimiter), place = _find_header(path, header_names), f"{path}, line "
-    reader = csv.reader(itertools.islice(_lines(path), skipped, None), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        itertools.islice(_lines(path), skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     number = skipped + 1
     try:
         header = [name.strip() for name in next(reader, [])]
@@ -122,20 +127,24 @@ def _table(path: Path, header_names: Collection[str]) -> Rows:
                     f'Put a cell that holds {delimiter!r} in "quotes".'
                 )
             if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-                yield place, number, {name: _cell(text) for name, text in zip(header, cells, strict=False) if name}
+                yield (
+                    place,
+                    number,
+                    {name: _cell(text, f"{place}{number}") for name, text in zip(header, cells, strict=False) if name},
+                )
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{place}{number} is not a valid row: {error}. Check its quotes.") from None
 
 
-def _cell(text: str) -> Any:
-    """A table can hold a chat only as JSON."""
-    if text.startswith("[{") and '"role"' in text:
-        try:
-            return json.loads(text)
-        except json.JSONDecodeError:
-            pass
-    return text
+def _cell(text: str, source: str) -> Any:
+    """A table holds a chat as JSON or, from pandas, as Python writes it."""
+    if not re.match(r"""\[\{\s*["'](role|content)["']\s*:""", text):
+        return text
+    for parse in json.loads, ast.literal_eval:
+        with contextlib.suppress(ValueError, SyntaxError):
+            return parse(text)
+    raise InputError(f"{source} has a chat that is not valid JSON: {text!r:.60}.")
 
 
 def _parquet(path: Path) -> Rows:

@@ -58,9 +58,23 @@ def _of_object(data: Any, place: str, split: str, first: int) -> Rows:
             raise InputError(f"{place.rstrip('[').partition(',')[0]} has no split {split!r}. {suggest(split, data)}")
         data = data[split]
     if hasattr(data, "to_dict") and hasattr(data, "iloc"):  # pandas
-        data = data.to_dict("records")
+        data = map(_plain, data.to_dict("records"))
     elif hasattr(data, "with_format"):  # `datasets`: plain Python values, whatever format was set
         data = data.with_format(None)
     if not isinstance(data, Iterable):
         raise InputError(f"{place.rstrip('[')} must be files, a data set or a list of rows; got {data!r:.80}.")
     yield from zip(itertools.repeat(place), itertools.count(first), data)
+
+
+def _plain(value: Any) -> Any:
+    """pandas has arrays for lists, and NaN for None."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return (
+        list(map(_plain, value))
+        if isinstance(value, list)
+        else None
+        if isinstance(value, float) and value != value
+        else value
+    )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, warn_once
 from ..experience import Prompt, Task
 from ..seeds import derive_seed
 from .columns import ANSWER_NAMES, PROMPT_NAMES, ColumnPath, answer_text, find_column, listed, value_at
@@ -23,7 +23,8 @@ EAGER_ROWS, EAGER_CHARACTERS = 10_000, 8_000_000
 
 
 def header_names(settings: DataSettings) -> set[str]:
-    return {settings.prompt_key.lower()} if settings.prompt_key else {name for line in PROMPT_NAMES for name in line}
+    given = {key.lower() for key in (settings.prompt_key, settings.answer_key) if key}
+    return given | {name for line in (*PROMPT_NAMES, *ANSWER_NAMES) for name in line}
 
 
 class TaskTable:
@@ -38,6 +39,7 @@ class TaskTable:
         self.answer_path: ColumnPath | None = None
         self.columns: dict[str, None] = {}  # in the order of their appearance
         self.answers: dict[Any, int] = {}  # each different answer, or its repr, and the first row that has it
+        self.unanswered = array("q")
         self._rows: list[Any] = []  # pickled: a fraction of the memory, and nothing for the garbage collector to walk
         self._places, self._numbers, sizes = list[str](), array("q"), array("q")
         for index, (place, number, row) in enumerate(rows):
@@ -109,6 +111,8 @@ class TaskTable:
                 f'{self.source(index)}: {name!r} must be text, or a list of {{"role": ..., "content": ...}} messages; '
                 f"got {prompt!r:.80}. The row's columns are: {listed(row)}."
             )
+        if answer is None and self.answer_path:
+            self.unanswered.append(index)
         if not row.keys() <= self.columns.keys():
             self.columns |= dict.fromkeys(row)
         self.answers.setdefault(answer if isinstance(answer, str) else (repr(answer),), index)
@@ -128,15 +132,20 @@ class TaskTable:
             raise InputError(f"data.template has no place for the prompt. Write {{}}, or a column: {listed(row)}.")
 
     def _fill(self, row: Mapping[str, Any], text: str) -> str:
-        """Braces that name no column stay, as in \\boxed{}. Nothing that is filled in is read again."""
+        """Braces stay after a LaTeX command and where they name no column. Nothing filled in is read again."""
 
         def value(match: re.Match[str]) -> str:
-            path = tuple(match[1].split("."))
-            if match[1] in ("", "prompt") or path == self.prompt_path:
+            if match["name"] is None:
+                return match[0].replace("{{", "{").replace("}}", "}") if "{{" in template else match[0]
+            path = tuple(match["name"].split("."))
+            if match["name"] in ("", "prompt") or path == self.prompt_path:
                 return text
+            if path == self.answer_path:
+                warn_once("data.template puts the answer into the prompt.")
             return match[0] if (found := value_at(row, path)) is None else str(found)
 
-        return re.sub(r"(?<!\\boxed)\{([\w. -]*)\}", value, self._settings.template or "{}")
+        template = self._settings.template or "{}"
+        return re.sub(r"\\[A-Za-z]+(?:\{[^{}]*\})+|\{\{|\}\}|\{(?P<name>[\w. -]*)\}", value, template)
 
     def _prompt(self, row: Mapping[str, Any]) -> Prompt:
         prompt, settings = value_at(row, self.prompt_path), self._settings
@@ -149,7 +158,7 @@ class TaskTable:
         if str(self.prompt_path and self.prompt_path[-1]).lower() == "messages" and messages[-1]["role"] == "assistant":
             messages = messages[:-1] or messages  # a whole conversation, which ends with the reply to be learned
         for message in [m for m in messages if m["role"] == "user" and settings.template][-1:]:
-            message["content"] = self._fill(row, str(message.get("content")))
+            message["content"] = self._fill(row, _text_of(message.get("content")))
         if settings.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": settings.system_prompt})
         return messages
@@ -175,8 +184,13 @@ class TaskTable:
         )
 
 
+def _text_of(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content or ())
+
+
 def _is_message(message: Any) -> bool:
-    return isinstance(message, Mapping) and "role" in message and ("content" in message or "tool_calls" in message)
+    has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+    return has_role and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
 
 
 @functools.lru_cache(maxsize=16)

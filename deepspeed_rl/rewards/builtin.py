@@ -13,10 +13,10 @@ from ..kernels.text_match import Mode, last_box, matches
 from ..kernels.token_match import contains_run
 from ..plugins import import_extra
 
-# 3,5   1e5   1/2   1 200   1'200   1.200.000   \frac{1}{2}   and an accountant's 2- and (2)
-_MORE_THAN_ITS_LAST_NUMBER = re.compile(
-    rb"\d(?:,\d\d?|,\d{4,}|(?:[eE][-+]?|[/:^' ]|\xc2\xa0|\xe2\x80[\xaf\x99]|\}\{|\.\d+\.)[\d.,]*\d)\D*$"
-    rb"|\d-$|^\([\d.,]+\)$"
+# One number among words. Not 3,5 or (3, 4) or 2^{10} or 2x or 2 million, nor an accountant's 2- and (2).
+_ONE_NUMBER = re.compile(
+    r"(?:[^\d√π^\\(]|\\\$)*(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
+    r"(?!-|[A-Za-z]\b|\s*(?:thousand|[mb]illion))(?:[^\d√π^\\]|\\%)*"
 )
 
 
@@ -37,7 +37,7 @@ def answer_number(answer: Any, reward: str = "last_number") -> Number:
     final = final_answer(answer, reward, "a number")
     if (number := read_last_number(final)) is None:
         raise ValueError(f"{reward} needs an answer that holds a number; got {answer!r:.80}")
-    if not final.isdigit() and _MORE_THAN_ITS_LAST_NUMBER.search(final):
+    if not final.isdigit() and not _ONE_NUMBER.fullmatch(final.decode()):
         raise ValueError(f"{reward} would read only a part of the answer {answer!r:.80}. Write it like 1200.5")
     return number
 

@@ -55,7 +55,12 @@ class _Worker:
     def __init__(self) -> None:
         self.connection, theirs = Pipe()
         # Not multiprocessing, which would run the user's main script again. A session of its own spares it Ctrl-C.
-        command = [sys.executable, "-c", "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"]
+        command = [
+            sys.executable,
+            "-u",
+            "-c",
+            "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')",
+        ]
         self.process = subprocess.Popen(
             [*command, str(Path(__file__).with_name("worker.py")), str(theirs.fileno())], pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL, start_new_session=True, env=os.environ | {"OMP_NUM_THREADS": "1"},

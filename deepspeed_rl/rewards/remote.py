@@ -120,10 +120,10 @@ class JudgeScorer(_Remote):
             verdict = response["choices"][0]["message"]["content"] or ""
         except (LookupError, TypeError):
             raise BadScore(f"{self._url} does not answer as OpenAI's API does: {response!r:.200}") from None
-        numbers = re.findall(r"(?i)score\W{1,6}?(-?\d+(?:\.\d+)?)", verdict) or re.findall(
-            r"^\W*(\d+(?:\.\d+)?)(?:/\d+)?\W*$", verdict
-        )
-        if numbers and 0 <= float(numbers[-1]) <= self._scale:
-            return Score(float(numbers[-1]) / self._scale, {})
+        number = r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?"
+        forms = rf"(?im)^\W*(?:final )?score\W*?:\W*?{number}", rf"(?i)score\W*?:\W*?{number}", rf"^\W*?{number}\W*$"
+        for score, out_of in next(filter(None, (re.findall(form, verdict) for form in forms)), [])[-1:]:
+            if 0 <= float(score) <= (scale := int(out_of or 0) or self._scale):
+                return Score(float(score) / scale, {})
         warn_once('A verdict had no "Score: N" within the scale. Such samples are left out, and counted as timeouts.')
         return Score(None, {}, is_lost=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import torch
 
 from ..errors import InputError, suggest
@@ -70,6 +71,24 @@ def name_of(item: Any) -> str:
     return item if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
 
 
+def _check_args(name: str, function: Any, first: list[Any] | None, args: dict[str, Any]) -> None:
+    """Of a built-in. `first` are the arguments that the trainer gives a class."""
+    signature = inspect.signature(function)
+    for key, value in args.items():
+        if key not in signature.parameters:
+            raise InputError(f"The reward {name} takes no {key!r}. Remove it from its args.")
+        try:
+            pydantic.TypeAdapter(signature.parameters[key].annotation).validate_python(value, strict=True)
+        except (pydantic.ValidationError, pydantic.PydanticUserError):
+            raise InputError(f"The reward {name} got {value!r} for {key}, which has the wrong type.") from None
+        if isinstance(value, int | float) and (value < 0 or (value == 0 and key not in ("label", "retries"))):
+            raise InputError(f"The reward {name} needs a {key} above 0; got {value}.")
+    try:
+        signature.bind(*first, **args) if first else None
+    except TypeError as error:
+        raise InputError(f"The args of the reward {name}: {error}.") from None
+
+
 def _scorer(entry: RewardSettings, context: RewardContext) -> Scorer:
     name, args, vocabulary = entry.name, dict(entry.args), context.vocabulary
     if getattr(name, "__module__", None) == builtin.__name__:
@@ -84,16 +103,12 @@ def _scorer(entry: RewardSettings, context: RewardContext) -> Scorer:
         return KernelScorer(name, vocabulary, context.device)
     if name in list(SERVICES):
         first = (vocabulary, context.device) if name == "reward_model" else (vocabulary,)
-        try:
-            inspect.signature(SERVICES[name]).bind(*first, **args)
-        except TypeError as error:
-            raise InputError(f"The args of the reward {name}: {error}.") from None
+        _check_args(name, SERVICES[name].__init__, ["self", *first], args)
         args |= {"model": model_path(args["model"], context.folder)} if name == "reward_model" else {}
         return SERVICES[name](*first, **args)
     if name in NAMES:
         function = getattr(builtin, name)
-        for key in args.keys() - inspect.signature(function).parameters.keys():
-            raise InputError(f"The reward {name} takes no {key!r}. Remove it from its args.")
+        _check_args(name, function, None, args)
     else:
         function = load_object(name, context.folder, "reward") if isinstance(name, str) else name
     if not callable(function):

@@ -2,12 +2,14 @@
 
 import copy
 import inspect
+import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from ..errors import InputError, suggest
+from ..data.columns import value_at
+from ..errors import InputError, suggest, warn_once
 from ..experience import Task
 from ..model.vocabulary import Vocabulary
 from .scorer import BadScore, Sample, Score
@@ -23,7 +25,7 @@ def openrlhf_lists(samples: Sequence[Sample], vocabulary: Vocabulary) -> tuple[l
     """Queries, prompts and labels. A query is the prompt and the response, with special tokens."""
     prompts = [vocabulary.text(s.task.prompt_ids, special_tokens=True) or str(s.task.prompt) for s in samples]
     queries = [p + vocabulary.text(s.ids, special_tokens=True) for p, s in zip(prompts, samples, strict=True)]
-    return queries, prompts, [sample.task.answer for sample in samples]
+    return queries, prompts, [_as_stored(sample.task) for sample in samples]
 
 
 class Signature:
@@ -52,6 +54,10 @@ class Signature:
         offered = [*own, *self._extra]
         if self.style == "trl":
             offered += [*columns, *(str(name).lower() for name in columns), *ANSWER_ALIASES * has_answers]
+        if not has_answers and {"ground_truth", "labels"} & set(self._names):
+            warn_once(
+                f"The reward {self.name} gets None for its answers: the data has no such column. See data.answer_key."
+            )
         for name in self._required:
             if name not in offered:
                 raise InputError(
@@ -65,7 +71,7 @@ class Signature:
             return openrlhf_lists(samples, self._vocabulary), self._extra
         if self.style == "verl":
             (task,), text = tasks, self._vocabulary.text(samples[0].ids)
-            values = task.columns.get("data_source"), text, _as_stored(task), dict(task.columns.get("extra_info") or {})
+            values = task.columns.get("data_source"), text, _as_stored(task), _extra_info(task)
             arguments = dict(zip(VERL_ARGUMENTS, values, strict=True))
         else:
             arguments = self._for_trl(samples, tasks)
@@ -75,10 +81,10 @@ class Signature:
 
     def _for_trl(self, samples: Sequence[Sample], tasks: list[Task]) -> dict[str, Any]:
         names = self._columns | dict.fromkeys(key for task in tasks for key in task.columns)
-        columns = {str(key): [task.columns.get(key) for task in tasks] for key in names}
+        columns = {str(key): [value_at(task.columns, (key,)) for task in tasks] for key in names}
         answers = list(map(_as_stored, tasks))
         aliases = {name: answers for name in ANSWER_ALIASES if name in self._names}
-        aliases |= {"answer": answers} if any(answer is not None for answer in answers) else {}
+        aliases |= dict.fromkeys(ANSWER_ALIASES, answers) if any(answer is not None for answer in answers) else {}
         aliases |= {key.lower(): values for key, values in columns.items() if key.lower() in self._names}
         texts = (self._vocabulary.text(sample.ids) for sample in samples)
         own = {
@@ -103,6 +109,12 @@ class Signature:
 
 def _as_stored(task: Task) -> Any:
     return task.answer if task.stored_answer is None else task.stored_answer
+
+
+def _extra_info(task: Task) -> Any:
+    """A table holds it as JSON."""
+    value = task.columns.get("extra_info") or {}
+    return json.loads(value) if isinstance(value, str) and value.startswith('{"') else copy.copy(value)
 
 
 def _as_plain(value: Any) -> Any:

@@ -17,6 +17,8 @@ def fill_auto_values(config: dict[str, Any], hidden_size: int, updates: int) -> 
     }  # fmt: skip
     if scheduler.get("warmup_num_steps", "auto") != "auto":  # otherwise there is no warm-up, as in transformers
         rules["warmup_min_lr"] = 0
+    elif scheduler and config["scheduler"].get("type") == "WarmupCosineLR":
+        scheduler.setdefault("warmup_min_ratio", 1.0)
     _fill(config, rules)
 
 

@@ -45,6 +45,7 @@ class Collector:
         self.admissions = Admissions(rl.prompts_per_step, rl.max_staleness, rl.steps)
         self._buffer: dict[int, _Slot] = {}  # never evicts
         self._recent: deque[bool] = deque(maxlen=max(FAILURE_WINDOW, 2 * rl.prompts_per_step))
+        self._unscored: deque[bool] = deque(maxlen=self._recent.maxlen)
         self._rank, limit = dist.get_rank(), rl.max_concurrent_rollouts
         self._players = min(dist.get_world_size(), limit or dist.get_world_size())
         self._gate = Gate(limit and len(range(self._rank, limit, self._players)))
@@ -60,6 +61,7 @@ class Collector:
                     self._buffer[index] = self._start(index, *next(self._stream), rl.sampling.n_samples_per_prompt)
                 for group in self._finish([self._buffer.pop(index) for index in self.admissions.oldest(missing)]):
                     self._recent.append(group.status.ok)
+                    self._check_scores(group)
                     if not group.status.ok:
                         self._check_failures(group)
                     elif may_filter and len(set(map(episode_reward, group.episodes)) - {None}) < 2:
@@ -128,3 +130,12 @@ class Collector:
                 f"{failures} of the last {tasks} tasks failed, so training stops. The last error, whose traceback "
                 f"is logged above: {last.status.message!r}"
             )
+
+    def _check_scores(self, group: Group) -> None:
+        if group.episodes and self._sources[group.source].reward and self._rl.algorithm.advantage != "teacher":
+            self._unscored.append(all(episode_reward(episode) is None for episode in group.episodes))
+            if self._unscored.count(True) == self._unscored.maxlen:
+                raise InputError(
+                    f"No sample of the last {len(self._unscored)} groups got a reward, so training stops. The reward "
+                    "gives only None, crashes, or takes longer than rl.reward_timeout."
+                )

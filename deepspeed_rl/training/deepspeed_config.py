@@ -86,6 +86,8 @@ def _drop_what_is_off(config: dict[str, Any]) -> None:
     for key in config.keys() & UNSUPPORTED_KEYS:
         if isinstance(config[key], dict) and config[key].get("enabled") in (False, "auto"):
             del config[key]
+    if config.get("sparse_gradients") is False:
+        del config["sparse_gradients"]
     if isinstance(config.get("zero_optimization"), bool):
         config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
 
@@ -141,7 +143,7 @@ def _resolve_precision(config: dict[str, Any], device: torch.device) -> None:
     for name, block in ("bf16", bf16), ("fp16", fp16):
         if not isinstance(block["enabled"], bool):
             raise InputError(f'{name}.enabled must be true, false or "auto"; got {block["enabled"]!r}.')
-    if bf16["enabled"] and config["zero_optimization"].get("stage"):  # stage 0 cannot
+    if bf16["enabled"] and config["zero_optimization"].get("stage") in (1, 2, 3):  # stage 0 cannot
         config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
 
 
@@ -161,6 +163,8 @@ def _resolve_optimizer(config: dict[str, Any], device: torch.device) -> None:
     is_adam = kind.lower() in ("adam", "adamw")
     if kind.lower() in DEEPSPEED_OPTIMIZERS and not is_adam:
         return
+    if is_adam and params.get("bias_correction") is True:  # torch's Adam always corrects
+        del params["bias_correction"]
     optimizers = {n: c for n, c in vars(torch.optim).items() if isinstance(c, type) and n != "Optimizer"}
     if not is_adam and kind not in optimizers:
         raise InputError(f"Unknown optimizer.type {kind!r}. {suggest(kind, [*optimizers, 'Lion', 'Lamb'])}")
@@ -172,6 +176,7 @@ def _resolve_optimizer(config: dict[str, Any], device: torch.device) -> None:
         raise InputError(f"optimizer.params {params} do not suit {kind}: {first_line(error)}.") from None
     offload = config["zero_optimization"].get("offload_optimizer")
     offloaded = isinstance(offload, dict) and offload.get("device", "none") != "none"
+    offloaded |= config["zero_optimization"].get("cpu_offload") is True  # the older spelling
     # torch's fused Adam is as fast as DeepSpeed's and needs no compiler. Offloading from a GPU keeps DeepSpeed's.
     if is_adam and not (offloaded and device.type == "cuda") and params.setdefault("torch_adam", True):
         params.setdefault("fused", True)
@@ -187,9 +192,9 @@ def _check_scheduler(config: dict[str, Any]) -> None:
         signature = inspect.signature(scheduler)
         check_keys(params, signature.parameters, "scheduler.params.")
         try:
-            signature.bind(None, **params)
-        except TypeError as error:
-            raise InputError(f"scheduler.params for {kind}: {error}. Add it.") from None
+            scheduler(torch.optim.Adam([torch.zeros(1)]), **copy.deepcopy(params))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"scheduler.params do not suit {kind}: {first_line(error)}.") from None
 
 
 def _check_with_deepspeed(config: dict[str, Any]) -> None:

@@ -110,7 +110,7 @@ class Job:
         rl: dict[str, Any] = dataclasses.asdict(self.config.rl) | {"model": self.model_name}
         for block, source in zip(rl["sources"] or [rl], self.sources, strict=True):
             entries = entries_of(source.reward_spec) if source.reward else []
-            block["reward"] = [vars(entry) | {"name": name_of(entry.name)} for entry in entries] or None
+            block["reward"] = [vars(entry) | {"name": _import_path(entry.name)} for entry in entries] or None
         return self.deepspeed | batch_keys | {"rl": rl}
 
     def describe(self, examples: int = SHOWN_TASKS) -> str:
@@ -155,3 +155,8 @@ class Job:
                 if not status.ok:
                     raise InputError(f"The environment fails on an empty reply: {status.message!r}")
                 yield self.vocabulary.text(experiences[0].prompt_ids, special_tokens=True)
+
+
+def _import_path(reward: Any) -> str:
+    """Not the bare name, which might be a built-in's."""
+    return reward if isinstance(reward, str) else f"{getattr(reward, '__module__', '__main__')}:{name_of(reward)}"

@@ -20,6 +20,10 @@ def _mean_reward(groups: Sequence[Group]) -> float:
     return statistics.fmean([r for r in map(episode_reward, _episodes(groups)) if r is not None] or [math.nan])
 
 
+def _timeouts(groups: Sequence[Group]) -> int:
+    return sum(episode[-1].info.get("timeouts", 0) for episode in _episodes(groups))
+
+
 def _own_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
     means = mean_metrics(experience.metrics for episode in _episodes(groups) for experience in episode)
     return {key if prefix == "episode/" and key.startswith("reward/") else prefix + key: v for key, v in means.items()}
@@ -44,11 +48,11 @@ def step_metrics(
         "response/length": statistics.fmean(sum(len(e.logprobs) for e in episode) for episode in episodes),
         "response/truncated": statistics.fmean(episode[-1].finish_reason == "length" for episode in episodes),
         "staleness/max": version - oldest,
-        "reward/timeouts": sum(episode[-1].info.get("timeouts", 0) for episode in _episodes([*groups, *dropped])),
+        "reward/timeouts": _timeouts([*groups, *dropped]),
         "tasks/too_long": sum(len(source.table.overlong) for source in sources if source.table),
         "tasks/failed": sum(not group.status.ok for group in dropped),
         "tasks/filtered": sum(group.status.ok for group in dropped),
-        **_own_metrics(groups, "episode/"),
+        **_own_metrics([*groups, *dropped], "episode/"),
         **_by_source(groups, sources, "source/"),
     }
 
@@ -57,7 +61,7 @@ def eval_metrics(groups: Sequence[Group], sources: Sequence[Source]) -> dict[str
     failed = sum(not group.status.ok for group in groups)
     return (
         _own_metrics(groups, "eval/")
-        | {"eval/reward": _mean_reward(groups), "eval/failed": failed}
+        | {"eval/reward": _mean_reward(groups), "eval/failed": failed, "eval/timeouts": _timeouts(groups)}
         | _by_source(groups, sources, "eval/")
     )
 

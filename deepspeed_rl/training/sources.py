@@ -152,11 +152,14 @@ class Source:
                 )
             if scorer.check_answer:
                 table.check_answers(scorer.check_answer)
+        if self.reward and table.unanswered:
+            first = table.source(table.unanswered[0])
+            warn_once(f"{len(table.unanswered)} rows have no answer, so the reward gets None. The first is {first}.")
 
 
 def _default_reward(table: TaskTable) -> str:
     """`last_number` would take \\frac{1}{2} for 2."""
-    finals = (answer.rpartition("####")[2] for answer in table.answers if isinstance(answer, str))
+    finals = ((answer if isinstance(answer, str) else answer[0]).rpartition("####")[2] for answer in table.answers)
     return "boxed" if any("\\" in final for final in finals) else "last_number"
 
 
