@@ -27,7 +27,7 @@ def measure_device() -> tuple[float, float]:
 
 def floor(workload: Workload, bandwidth: float, flops: float) -> dict[str, float]:
     """Seconds. A prompt counts once for all its samples, and only responses go through the head."""
-    (_, width, inner, layers, heads, kv_heads, vocab), prompt = workload.shape, workload.prompt_tokens
+    (_, width, inner, layers, heads, kv_heads, vocab, _), prompt = workload.shape, workload.prompt_tokens
     kv_width = width // heads * kv_heads
     trunk, head = layers * width * (2 * width + 2 * kv_width + 3 * inner), vocab * width
     lengths = torch.tensor(workload.lengths(), dtype=torch.float64).view(workload.prompts, workload.samples)

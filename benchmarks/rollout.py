@@ -5,6 +5,7 @@ python benchmarks/rollout.py --host
 """
 
 import argparse
+import functools
 import statistics
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -14,12 +15,14 @@ from floor import floor, measure_device
 from workloads import DEVICE, ON_GPU, WORKLOADS, Workload, machine, now, print_table, report, run_alone
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
+from deepspeed_rl.model.lora import LoraSettings, add_adapter
 
 Generate = Callable[[list[int]], None]  # takes each row's number of new tokens
 
 
-def ours(workload: Workload) -> Generate:
-    rollout = build_rollout(RolloutConfig(use_graph_capture=True), workload.model(), workload.tokenizer())
+def ours(workload: Workload, with_lora: bool = False) -> Generate:
+    model = add_adapter(workload.model(), LoraSettings(), None, with_reference=False) if with_lora else workload.model()
+    rollout = build_rollout(RolloutConfig(use_graph_capture=True), model, workload.tokenizer())
     prompts = workload.prompt_ids().repeat_interleave(workload.samples, 0).tolist()
 
     def generate(lengths: list[int]) -> None:
@@ -53,6 +56,7 @@ def deepspeed_rollout(workload: Workload) -> Generate:
 
 
 CONTENDERS = {"deepspeed_rl": ours, "generate": transformers_generate, "deepspeed": deepspeed_rollout}
+CONTENDERS["lora"] = functools.partial(ours, with_lora=True)
 
 
 def time_one(name: str, workload: Workload) -> dict[str, float]:
@@ -84,7 +88,7 @@ def time_host(waiting: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="long-tail" if ON_GPU else "cpu")
-    parser.add_argument("--peers", nargs="*", choices=["generate", "deepspeed"], default=["generate"])
+    parser.add_argument("--peers", nargs="*", choices=["generate", "deepspeed", "lora"], default=["generate"])
     parser.add_argument("--rounds", type=int, default=1 if ON_GPU else 3, help="each one's fastest round counts")
     parser.add_argument("--host", action="store_true", help="time a decode step with more and more requests waiting")
     parser.add_argument("--alone", help=argparse.SUPPRESS)

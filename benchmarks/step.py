@@ -95,6 +95,7 @@ def main() -> None:
     parser.add_argument("--stages", type=int, nargs="+", default=[2], help="ZeRO stages")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--trl-micro-batch", type=int, default=8 if ON_GPU else 16, help="0 leaves TRL out")
+    parser.add_argument("--lora", action="store_true", help="ours trains an adapter; TRL and the floor do not")
     parser.add_argument("--alone", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.alone:
@@ -102,6 +103,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as config["rl"]["output_dir"]:
             if args.alone == "TRL":
                 return report(time_trl(config, objects, args.trl_micro_batch))
+            config["rl"]["lora"] = {"r": 16} if args.lora else None
             return report(time_ours(config, objects, int(args.alone[-1])))
 
     if args.trl_micro_batch and not all(map(importlib.util.find_spec, ("trl", "datasets"))):

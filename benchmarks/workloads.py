@@ -20,8 +20,6 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32  # most CPUs multiply bf16 f
 
 
 class Shape(NamedTuple):
-    """All have tied embeddings."""
-
     model_type: str
     hidden_size: int
     intermediate_size: int
@@ -29,9 +27,11 @@ class Shape(NamedTuple):
     num_attention_heads: int
     num_key_value_heads: int
     vocab_size: int
+    tie_word_embeddings: bool = True
 
 
 QWEN_1_5B = Shape("qwen2", 1536, 8960, 28, 12, 2, 151936)
+QWEN_7B = Shape("qwen2", 3584, 18944, 28, 28, 4, 152064, tie_word_embeddings=False)
 SMOLLM_135M = Shape("llama", 576, 1536, 30, 9, 3, 49152)
 TINY = Shape("qwen2", 64, 128, 2, 4, 2, 1024)
 
@@ -63,7 +63,7 @@ class Workload(NamedTuple):
 
     def model(self) -> Any:
         config = transformers.AutoConfig.for_model(
-            **self.shape._asdict(), tie_word_embeddings=True, max_position_embeddings=32768,
+            **self.shape._asdict(), max_position_embeddings=32768,
             pad_token_id=0, bos_token_id=None, eos_token_id=1,
         )  # fmt: skip
         torch.manual_seed(0)
@@ -81,6 +81,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "standard": Workload(QWEN_1_5B, 32, 8, 256, 512),
+    "standard-7b": Workload(QWEN_7B, 32, 8, 256, 512),
     "long-prompt": Workload(QWEN_1_5B, 32, 8, 2048, 128),
     "small-batch": Workload(QWEN_1_5B, 1, 8, 256, 512),
     "long-tail": Workload(QWEN_1_5B, 32, 8, 256, 4096, 400),

@@ -162,6 +162,18 @@ def test_hundreds_run_at_once_and_share_batches(scripted, is_async):
     assert all(future.result()[0].ok for future in futures) and runner.server.engine.stats["decode_steps"] == 151
 
 
+def test_inside_the_callers_own_awake_block(scripted):
+    async def impatient(task, model):
+        call = asyncio.ensure_future(model.generate("a"))
+        while not model.model.service._open:
+            await asyncio.sleep(0)
+        return call and Experience([1])
+
+    runner = scripted("x" * 100_000, new_tokens=100_000)
+    with runner.server.engine.awake():
+        assert all(runner.run_task(Task(workflow=impatient))[0].ok for _ in range(3))
+
+
 def test_several_threads_may_run_tasks(scripted):
     runner = scripted("x" * 50)
     with ThreadPoolExecutor(8) as threads:

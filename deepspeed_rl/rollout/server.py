@@ -90,7 +90,8 @@ class EngineServer:
                     stack.callback(setattr, server, "is_serving", False)
                     server.is_serving = True
                     for completion in server._open:
-                        server.engine.resume(completion)
+                        if completion.finish_reason == "interrupted":  # not if the caller has kept the engine awake
+                            server.engine.resume(completion)
             yield
 
     def serve(self, until: Callable[[], bool]) -> None:
