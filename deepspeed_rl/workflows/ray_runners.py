@@ -147,6 +147,8 @@ class RayRunners:
                         running[call.id].add_done_callback(functools.partial(answer, call.id))
                     elif call.id in running:
                         running[call.id].cancel()
-        finally:  # the runner is dead or closed
+        except self._ray.exceptions.RayError:
+            self._ray.kill(actor)  # if it was only out of reach, its tasks would wait for ever
+        finally:
             for future in list(running.values()):
                 future.cancel()
