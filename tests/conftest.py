@@ -7,6 +7,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is imported
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and several processes at once
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (by default, the other tests starve its actors)
 torch.set_num_threads(1)
 
 import tiny  # noqa: E402
