@@ -66,9 +66,9 @@ def test_rows_reordered_by_packing_keep_their_own_values(kind):
     pairs = [([9, 8, 7], [6, 5, 4, 3, 9, 9]), ([4], [3]), ([9, 8, 7], [6, 3]), ([4], [3]), ([9, 8], [7, 6])]
     rows = [Row(np.array(p + r), np.array([False] * len(p) + [True] * len(r))) for p, r in pairs]
     policy = Policy(model, 0.7).train()
-    ours = policy(rows, CPU)
+    ours = policy(rows, CPU)[0]
     expected = torch.cat([tiny.plain_logprobs(model, *pair, 0.7) for pair in pairs])
     weights = torch.randn_like(ours)
     results = [(x, *torch.autograd.grad(x, list(model.parameters()), weights)) for x in (ours, expected)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(policy(rows[1:2], CPU), expected[6:7])
+    torch.testing.assert_close(policy(rows[1:2], CPU)[0], expected[6:7])
