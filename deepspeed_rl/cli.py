@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from .config import read_config
 from .errors import InputError
 
-GRACE_SECONDS = 5
+GRACE_SECONDS = 30  # on a busy machine, ranks start many seconds apart
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
