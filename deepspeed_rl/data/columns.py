@@ -8,6 +8,8 @@ from ..errors import InputError, suggest
 
 ColumnPath = tuple[str, ...]
 
+MAPPINGS = dict, Mapping  # checking against the abstract class alone is slow
+
 # An earlier line wins. Two names of one line are ambiguous. Nested columns count only if no plain one fits.
 PROMPT_NAMES = (("prompt",), ("question", "problem", "query", "instruction", "input", "messages", "context_messages"))
 ANSWER_NAMES = (
@@ -64,7 +66,7 @@ def listed(row: Mapping[str, Any]) -> str:
 def value_at(row: Any, path: ColumnPath | None) -> Any:
     """None where the row has no such column. Rows of one file may spell it in different cases."""
     for name in path or ():
-        if not isinstance(row, Mapping):
+        if not isinstance(row, MAPPINGS):
             return None
         row = row[name] if name in row else next((v for k, v in row.items() if _plain(k) == _plain(name)), None)
     return row if path else None

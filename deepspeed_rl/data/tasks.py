@@ -1,6 +1,5 @@
 """Checks every row at the start, and turns one into a task when it is needed."""
 
-import contextlib
 import functools
 import pickle
 import re
@@ -13,7 +12,7 @@ import numpy as np
 from ..errors import InputError, warn_once
 from ..experience import Prompt, Task
 from ..seeds import derive_seed
-from .columns import ANSWER_NAMES, PROMPT_NAMES, ColumnPath, answer_text, find_column, listed, value_at
+from .columns import ANSWER_NAMES, MAPPINGS, PROMPT_NAMES, ColumnPath, answer_text, find_column, listed, value_at
 from .files import Rows
 from .prompts import encode, render
 from .settings import DataSettings
@@ -88,6 +87,8 @@ class TaskTable:
     def check_answers(self, check: Callable[[Any], Any]) -> None:
         """`check` raises ValueError for an answer that the reward cannot use."""
         for answer, index in self.answers.items():
+            if isinstance(answer, str) and len(answer) < 100 and answer.isascii() and answer.isdigit():
+                continue  # suits every reward, and a big file may have a million of them
             try:
                 check(answer if isinstance(answer, str) else self.answer(index))
             except ValueError as error:
@@ -95,7 +96,7 @@ class TaskTable:
 
     def _add(self, row: Any, index: int) -> int:
         """Returns the prompt's size in characters."""
-        if not isinstance(row, Mapping):
+        if not isinstance(row, MAPPINGS):
             kind = type(row).__name__
             raise InputError(f'{self.source(index)} is a {kind}. A row is one object, such as {{"prompt": "..."}}.')
         if index == 0:
@@ -117,8 +118,7 @@ class TaskTable:
             self.columns |= dict.fromkeys(row)
         self.answers.setdefault(answer if isinstance(answer, str) else (repr(answer),), index)
         if not self._places[index].endswith("["):  # the caller's own rows are in memory anyway
-            with contextlib.suppress(Exception):
-                row = pickle.dumps(row)
+            row = pickle.dumps(row)
         self._rows.append(row)
         return size
 
@@ -189,7 +189,7 @@ def _text_of(content: Any) -> str:
 
 
 def _is_message(message: Any) -> bool:
-    has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+    has_role = isinstance(message, MAPPINGS) and isinstance(message.get("role"), str)
     return has_role and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
 
 
