@@ -39,7 +39,7 @@ def setting(name: str, steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
         rl["sampling"] = {"max_new_tokens": work.new_tokens, "n_samples_per_prompt": work.samples, "eos_token_ids": []}
         objects = {"model": work.model(), "tokenizer": work.tokenizer(), "data": work.prompt_rows(steps)}
         objects["reward"] = alternating
-    rl |= {"steps": steps, "data": {}, "logged_groups": 0}
+    rl |= {"steps": steps, "data": {}, "logged_groups": 0, "checkpoint": {"keep": 0}}
     return config, objects
 
 

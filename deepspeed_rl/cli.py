@@ -3,14 +3,16 @@
 import argparse
 import logging
 import os
+import signal
 import sys
-import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 
+from . import reaper
 from .config import read_config
-from .errors import InputError
+from .errors import explain, printable
 
-GRACE_SECONDS = 30  # on a busy machine, ranks start many seconds apart
+logger = logging.getLogger(__package__)
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -20,28 +22,63 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE",
         help="override a dotted key with a JSON value or a bare string, as in rl.steps=5",
     )  # fmt: skip
-    parser.add_argument("--dry-run", action="store_true", help="check the config and the data; load no weights")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--dry-run", action="store_true", help="check the config and the data; load no weights")
+    instead.add_argument(
+        "--eval-only", nargs="?", default=False, metavar="CHECKPOINT",
+        help="evaluate a step, 'last', 'best', or 0 for rl.model; by default the last, if there is one",
+    )  # fmt: skip
+    instead.add_argument(
+        "--export", nargs="?", const="last", metavar="CHECKPOINT",
+        help="write the model of a step, 'last' or 'best' for from_pretrained",
+    )  # fmt: skip
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers pass it
     return parser.parse_args(argv)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments = parse_arguments(argv)
-    is_first_rank = os.environ.get("RANK", "0") == "0"
-    log = logging.getLogger(__package__)
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO if is_first_rank else logging.ERROR)
-    log.propagate = False
-    try:
-        config = read_config(arguments.config, arguments.set)
-        from .training.trainer import Trainer  # slow to import, so a bad config is reported first
+class _Printable(logging.Formatter):
+    """Tracebacks quote the model and the data, which must not steer the terminal."""
 
-        trainer = Trainer(config)
-        if not arguments.dry_run:
-            trainer.train()
-        elif is_first_rank:
-            print(trainer.describe())
-    except InputError as error:
-        if not is_first_rank:  # the first rank most likely has the same message, and the launcher will then end us
-            time.sleep(GRACE_SECONDS)
-        sys.exit(f"error: {error}")
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _run(arguments: argparse.Namespace, is_first_rank: bool) -> None:
+    config = read_config(arguments.config, arguments.set)
+    from .training.standalone import table  # slow to import, so a bad config is reported first
+    from .training.trainer import Trainer
+
+    trainer = Trainer(config)
+    if arguments.eval_only is not False:
+        metrics = trainer.evaluate(arguments.eval_only)
+        if is_first_rank:
+            print(table(metrics))
+    elif not arguments.dry_run and arguments.export is None:
+        trainer.train()
+    elif is_first_rank:
+        print(printable(trainer.describe())) if arguments.dry_run else trainer.export(arguments.export)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments, is_first_rank, watch = parse_arguments(argv), os.environ.get("RANK", "0") == "0", None
+    logger.addHandler(handler := logging.StreamHandler())
+    handler.setFormatter(_Printable())
+    logger.setLevel(logging.INFO if is_first_rank else logging.ERROR)
+    logger.propagate = False
+    reaper.start()
+    try:
+        with ExitStack() as stack:
+            if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # first of all: a file may be missing on one machine only
+                from .training.ranks import local_device
+                from .training.watch import watching
+
+                watch = stack.enter_context(watching(local_device()))
+            _run(arguments, is_first_rank)
+    except (Exception, KeyboardInterrupt) as error:
+        code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        if watch and watch.failure:  # which has been logged. Exiting in the usual way could wait for a dead rank
+            sys.stdout.flush()
+            os._exit(code)
+        if code == 1:
+            logger.error("%s", explain(error))
+        sys.exit(code)

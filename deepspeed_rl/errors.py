@@ -3,6 +3,8 @@
 import difflib
 import functools
 import logging
+import re
+import traceback
 from collections.abc import Iterable
 
 
@@ -31,3 +33,14 @@ def warn_once(message: str) -> None:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def explain(error: BaseException) -> str:
+    """The message where that says all, and otherwise the traceback."""
+    return f"error: {error}" if isinstance(error, InputError) else "".join(traceback.format_exception(error)).rstrip()
+
+
+def printable(text: str) -> str:
+    """With escapes for what could steer a terminal, or turn the text around it backwards."""
+    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unsafe, lambda match: repr(match[0])[1:-1], text)

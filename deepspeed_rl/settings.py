@@ -1,12 +1,13 @@
 """The "rl" block. Each section's type lives beside the code that it sets."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from .algorithms.settings import AlgorithmSettings
 from .data.settings import DataSettings
 from .errors import InputError
 from .model.lora import LoraSettings
+from .output.settings import CheckpointSettings, ReportSettings
 from .rewards.reward import RewardSettings
 from .rollout import RolloutConfig, SamplingConfig
 from .workflows.clients import AuxiliarySettings
@@ -16,13 +17,21 @@ from .workflows.runner import TIMEOUT_SECONDS
 
 
 @dataclass
-class EvalSettings:
-    every: int = 50  # steps; step 0 and the last are always evaluated
+class EvalSamplingSettings:
+    n_samples_per_prompt: int = 1  # more give pass@k
+    max_new_tokens: int | None = None  # None, here and below: as in rl.sampling
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_new_tokens: int | None = None
+    stop: list[str] | None = None
 
 
 @dataclass
-class CheckpointSettings:
-    every: int | None = None  # accepted, with a warning that it has no effect
+class EvalSettings:
+    every: int = 50  # steps; step 0 and the last are always evaluated
+    sampling: EvalSamplingSettings = field(default_factory=EvalSamplingSettings)
+    pass_reward: float = 1.0  # the least with which a sample passes
 
 
 @dataclass(kw_only=True)
@@ -57,7 +66,8 @@ class Settings(TaskSettings):
     timeout: float | None = TIMEOUT_SECONDS  # seconds of a workflow's own time
     reward_timeout: float | None = 60.0  # seconds for one call of a Python reward
     reward_workers: int | None = None  # processes for each, on each rank; 0: the main thread. None: 2 to 8
-    micro_batch_tokens: int | None = None  # lower it to save memory. None: 10,240 on a GPU, 2,048 on a CPU
+    micro_batch_tokens: int | None = None  # lower it to save memory. None: what fits, up to 10,240 (CPU: 2,048)
+    memory_limit_gb: float | None = None  # GiB that a rank plans with, if less than is free
     compile: bool | None = None  # compiles the decoder layers for the update. None: on a GPU
     activation_checkpointing: bool | None = None  # None: if DeepSpeed's block of that name is there
     fp32_head: bool = False  # keeps the logits in fp32, in sampling and training alike
@@ -67,9 +77,18 @@ class Settings(TaskSettings):
     max_concurrent_rollouts: int | None = None  # groups that run at once, over all ranks
     ray: RaySettings | None = None  # runs workflows in Ray actors
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    report: ReportSettings = field(default_factory=ReportSettings)
+    max_skipped_updates: int = 5  # in a row, for a loss or a gradient that is not finite; then the run stops
+    rank_timeout: float = 300.0  # seconds for which a rank may be frozen or out of reach
 
     def __post_init__(self) -> None:
         self.fp32_head = self.rollout.fp32_head = self.fp32_head or self.rollout.fp32_head
+
+    @property
+    def eval_sampling(self) -> SamplingConfig:
+        return replace(
+            self.sampling, **{key: value for key, value in vars(self.eval.sampling).items() if value is not None}
+        )
 
     def check(self) -> None:
         for key, value, least in (
@@ -83,13 +102,19 @@ class Settings(TaskSettings):
             ("timeout", self.timeout, 0.001),
             ("reward_timeout", self.reward_timeout, 0.001),
             ("reward_workers", self.reward_workers, 0),
+            ("checkpoint.every", self.checkpoint.every, 0),
+            ("checkpoint.keep", self.checkpoint.keep, 0),
+            ("max_skipped_updates", self.max_skipped_updates, 1),
+            ("rank_timeout", self.rank_timeout, 1),
+            ("memory_limit_gb", self.memory_limit_gb, 1e-6),
         ):
             if value is not None and not value >= least:
                 raise InputError(f"rl.{key} must be at least {least}; got {value}.")
-        try:
-            self.sampling.check()
-        except ValueError as error:
-            raise InputError(f"rl.sampling.{error}.") from None
+        for key, sampling in ("sampling", self.sampling), ("eval.sampling", self.eval_sampling):
+            try:
+                sampling.check()
+            except ValueError as error:
+                raise InputError(f"rl.{key}.{error}.") from None
         if self.sampling.seed is not None:
             raise InputError("rl.sampling.seed would give every sample the same random numbers. Set rl.seed instead.")
         is_greedy = self.sampling.temperature <= 0 or self.sampling.top_k == 1

@@ -9,7 +9,6 @@ import tiny
 import torch
 
 from deepspeed_rl import Trainer
-from deepspeed_rl.errors import InputError
 from deepspeed_rl.rewards import last_number
 
 
@@ -52,17 +51,21 @@ def test_training_from_a_running_event_loop_as_in_a_notebook(config):
     plain_grpo.assert_run_matches(config)
 
 
-def test_a_finished_run_is_never_overwritten_and_its_config_repeats_it(config, tmp_path):
+def test_a_finished_run_is_never_overwritten_and_its_config_repeats_it(config, tmp_path, caplog):
+    caplog.set_level("INFO", "deepspeed_rl")
     Trainer(config).train()
     folder = Path(config["rl"]["output_dir"])
-    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
-    with pytest.raises(InputError, match="already holds a run"):
-        Trainer(config).train()
-    assert before == {path: path.read_bytes() for path in folder.rglob("*.*")}
-    resolved = json.loads(before[folder / "config.json"])
+
+    def contents():
+        return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*.*") if path.suffix not in ("", ".html")}
+
+    before = contents()
+    assert Trainer(config).train() == tiny.read_lines(folder / "metrics.jsonl") and "has finished" in caplog.text
+    assert before == contents()
+    resolved = json.loads(before[folder / "config.json"][0])
     resolved["rl"]["output_dir"] = tmp_path / "again"
     Trainer(resolved).train()
-    assert (tmp_path / "again/samples.jsonl").read_bytes() == before[folder / "samples.jsonl"]
+    assert (tmp_path / "again/samples.jsonl").read_bytes() == before[folder / "samples.jsonl"][0]
 
 
 def test_responses_that_are_cut_off_give_one_warning(config, caplog):
@@ -71,7 +74,9 @@ def test_responses_that_are_cut_off_give_one_warning(config, caplog):
     assert caplog.text.count("rl.sampling.max_new_tokens") == 1
 
 
-def test_a_scheduler_steps_once_an_update(config):
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_scheduler_steps_once_an_update(config, stage):
+    config["zero_optimization"]["stage"] = stage
     config["scheduler"] = {"type": "StepLR", "params": {"step_size": 1, "gamma": 0.5}}
     config["rl"]["micro_batch_tokens"] = 16
     assert [row["lr"] for row in Trainer(config).train()] == [0.1, 0.05, 0.025]

@@ -33,6 +33,11 @@ class Admissions:
         assert self._handed_out <= self.admitted
         return range(first, self._handed_out)
 
+    def restore(self, handed_out: int, dropped: int) -> None:
+        """Groups that were still open are admitted again."""
+        self.admitted = self._handed_out = handed_out
+        self.dropped = dropped
+
     def drop(self) -> None:
         """A group has failed or been filtered, which frees its place."""
         self.dropped += 1

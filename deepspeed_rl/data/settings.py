@@ -7,7 +7,7 @@ from typing import Any, Literal
 @dataclass
 class DataSettings:
     train: str | list[str] | None = None  # files, globs, a folder saved by `datasets`, or a name on the Hub
-    eval: str | list[str] | None = None  # the same, for evaluation
+    eval: str | list[str] | dict[str, str | list[str]] | None = None  # the same for evaluation, or several sets by name
     subset: str | None = None  # of a data set on the Hub
     train_split: str = "train"  # of a data set that has several
     eval_split: str = "test"  # the same, for `eval`

@@ -1,6 +1,7 @@
 """Checks every row at the start, and turns one into a task when it is needed."""
 
 import functools
+import json
 import pickle
 import re
 from array import array
@@ -19,6 +20,7 @@ from .settings import DataSettings
 
 # How much is tokenized at the start, longest prompts first. The other rows are tokenized when they are drawn.
 EAGER_ROWS, EAGER_CHARACTERS = 10_000, 8_000_000
+FINGERPRINT_ROWS = 10_000
 
 
 def header_names(settings: DataSettings) -> set[str]:
@@ -57,6 +59,15 @@ class TaskTable:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def fingerprint(self) -> str:
+        """The count, and a hash of rows spread over the table. Where the files lie does not matter."""
+        rows = [self.row(index) for index in range(0, len(self), -(-len(self) // FINGERPRINT_ROWS))]
+        texts = (
+            json.dumps([value_at(row, path) for path in (self.prompt_path, self.answer_path)], default=_any)
+            for row in rows
+        )
+        return f"{len(self)} rows, hash {derive_seed(*texts):016x}"
 
     def get(self, index: int) -> Task | None:
         """None for a prompt that is too long."""
@@ -184,6 +195,11 @@ class TaskTable:
         )
 
 
+def _any(value: Any) -> str:
+    """An object's own text may hold its address, which differs from run to run."""
+    return re.sub(r" at 0x[0-9a-f]+", "", str(sorted(map(str, value)) if isinstance(value, set | frozenset) else value))
+
+
 def _text_of(content: Any) -> str:
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content or ())
 
@@ -198,6 +214,7 @@ def _permutation(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng(derive_seed(seed, "epoch", epoch)).permutation(count)
 
 
-def task_order(count: int, places: range, seed: int, shuffle: bool) -> list[int]:
-    """The rows at these places of an endless stream that holds every row once an epoch."""
-    return [int(_permutation(count, seed, i // count)[i % count]) if shuffle else i % count for i in places]
+def row_at(place: int, count: int, seed: int, shuffle: bool) -> int:
+    """In an endless stream that holds each of `count` rows once an epoch."""
+    epoch, within = divmod(place, count)
+    return int(_permutation(count, seed, epoch)[within]) if shuffle else within

@@ -75,11 +75,11 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def _inductor_options(model: PreTrainedModel) -> dict[str, Any]:
+def _inductor_options() -> dict[str, Any]:
     """Mixed-order reductions guard on the number of tokens, so a short micro-batch would compile again."""
     from torch._inductor import config
 
-    has_them = model.device.type == "cuda" and hasattr(config.triton, "mix_order_reduction")
+    has_them = torch.cuda.is_available() and hasattr(config.triton, "mix_order_reduction")
     return {"options": {"triton.mix_order_reduction": False}} if has_them else {}
 
 
@@ -90,7 +90,7 @@ def compile_layers(model: PreTrainedModel) -> list[nn.Module]:
     """
     dense = [layer for layer in decoder_layers(model) if not any(hasattr(m, "experts") for m in layer.modules())]
     for layer in dense:
-        layer.forward = torch.compile(layer.forward, dynamic=True, **_inductor_options(model))
+        layer.forward = torch.compile(layer.forward, dynamic=True, **_inductor_options())
     return dense
 
 

@@ -1,6 +1,5 @@
 """Reads and writes transformers folders."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,8 @@ from transformers import (
 )
 
 from ..errors import InputError, first_line
+from ..seeds import derive_seed
+from . import zero
 from .attention import stock_attention
 from .twin import Twin, language_model, replicate
 
@@ -23,7 +24,7 @@ from .twin import Twin, language_model, replicate
 def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(name, **options)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # the hub, safetensors and tokenizers each raise kinds of their own
         raise InputError(
@@ -63,6 +64,12 @@ def load_classifier(name: str, dtype: torch.dtype) -> PreTrainedModel:
     return _load(AutoModelForSequenceClassification, "weights", name, dtype=dtype, trust_remote_code=False)
 
 
+def fingerprint(model: PreTrainedModel) -> str:
+    """A hash of the first value of every parameter. Under ZeRO-3, the first rank has those."""
+    firsts = [each.flatten()[:1].float().cpu() for each in map(zero.stored, model.parameters())]
+    return f"{derive_seed(*map(float.hex, torch.cat(firsts).tolist())):016x}"
+
+
 def copy_to_cpu(holder: Any, wanted: bool) -> Any:
     """A model, or peft's wrapper, with whole weights of its own, on the ranks that want it. All ranks call this."""
     model = language_model(holder)
@@ -76,13 +83,11 @@ def copy_to_cpu(holder: Any, wanted: bool) -> Any:
 
 
 def save_model(holder: Any, tokenizer: Any, folder: Path) -> None:
-    """The folder appears whole or not at all. Of peft's wrapper, only the trained adapter is saved."""
-    partial, model = folder.with_name(f"{folder.name}.partial"), language_model(holder)
-    shutil.rmtree(partial, ignore_errors=True)
+    """Of peft's wrapper, only the trained adapter is saved."""
+    model = language_model(holder)
     # transformers loads generation settings that it refuses to save; they must not cost the weights.
     generation_config, model.generation_config = model.generation_config, type(model.generation_config)()
     options = {} if holder is model else {"selected_adapters": ["default"], "save_embedding_layers": False}
-    holder.save_pretrained(partial, **options)
-    generation_config.to_json_file(partial / "generation_config.json")
-    tokenizer.save_pretrained(partial)
-    partial.rename(folder)
+    holder.save_pretrained(folder, **options)
+    generation_config.to_json_file(folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)

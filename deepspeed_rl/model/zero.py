@@ -53,3 +53,13 @@ def plain_linear() -> Iterator[None]:
         yield
     finally:
         F.linear = replaced
+
+
+@contextmanager
+def loading_universal(engine: Any) -> Iterator[None]:
+    """The config's switch, for one load. Whether it is needed is known only from the checkpoint."""
+    engine._config.load_universal_checkpoint = True
+    try:
+        yield
+    finally:
+        engine._config.load_universal_checkpoint = False

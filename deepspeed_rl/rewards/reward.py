@@ -15,6 +15,7 @@ import torch
 
 from ..errors import InputError, suggest
 from ..experience import Experience, Task, episode_reward
+from ..model.arena import ranks_on_this_machine
 from ..model.vocabulary import Vocabulary
 from ..plugins import import_extra, load_object, model_path
 from . import builtin
@@ -114,7 +115,7 @@ def _scorer(entry: RewardSettings, context: RewardContext) -> Scorer:
     if not callable(function):
         raise InputError(f"The reward must be a function; {name!r} is a {type(function).__name__}.")
     args = {"max_length": context.max_new_tokens} | args if name == "length_penalty" else args
-    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = (os.cpu_count() or 1) // ranks_on_this_machine()
     workers = 0 if name in QUICK else min(8, max(2, cores)) if context.workers is None else context.workers
     signature = Signature(function, name_of(function), args, vocabulary, context.max_steps)
     scorer = FunctionScorer(function, signature, workers, context.seconds)

@@ -45,5 +45,6 @@ def serve(connection: Connection) -> None:
 if __name__ == "__main__":
     with contextlib.suppress(AttributeError):  # on Linux, even a stuck worker ends with the trainer
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # launchers send it to all; the trainer decides when this ends
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

@@ -1,11 +1,9 @@
 """The memory behind the slots. It grows as slots are first used, and is given back for training."""
 
-import os
-
 import torch
 from transformers import PreTrainedModel
 
-from ..model.arena import Arena, free_bytes
+from ..model.arena import Arena, free_bytes, ranks_on_this_machine
 from ..model.compatibility import AttentionShape
 
 GPU_SHARE = 0.8  # of free memory; the rest is for prefill and the graphs
@@ -26,7 +24,7 @@ class KVCache:
         self.capacity = self._backed = self._used = self._used_last_time = 0
 
     def wake(self) -> None:
-        share = GPU_SHARE if self.device.type == "cuda" else CPU_SHARE / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        share = GPU_SHARE if self.device.type == "cuda" else CPU_SHARE / ranks_on_this_machine()
         affordable = int(share * free_bytes(self.device)) // sum(self._slot_sizes)
         self.capacity = self._tokens or min(self.max_slots, affordable)
 

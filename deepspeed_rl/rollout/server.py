@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from ..threads import settle
 from .base import Completion, SamplingConfig
+from .journal import Journal
 from .streaming import StreamingEngine
 
 Watcher = Callable[[list[int]], None]  # gets all the tokens so far, whenever there are more
@@ -46,6 +47,7 @@ class EngineServer:
         self._open: dict[Completion, Future[Completion]] = {}
         self._watchers: dict[Completion, tuple[Watcher, int]] = {}
         self._family, self._owner = [self], threading.RLock()
+        self.journal: Journal | None = None
         if host:
             host._family.append(self)
 
@@ -60,7 +62,12 @@ class EngineServer:
         future: Future[Completion] = Future()
 
         def start() -> None:
-            completion = self.engine.submit(prompt_ids, sampling)
+            journal, engine = self.journal, self.engine
+            completion = (
+                journal.submit(engine, prompt_ids, sampling) if journal else engine.submit(prompt_ids, sampling)
+            )
+            if completion.finish_reason:
+                return settle(future, completion)
             self._open[completion] = future
             if watcher:
                 self._watchers[completion] = watcher, 0

@@ -1,8 +1,10 @@
 """Lets a program watch a run, add metrics and stop it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from ..errors import InputError
 from ..experience import Experience
 
 
@@ -11,7 +13,7 @@ class RunState:
 
     def __init__(self, rank: int) -> None:
         self.step, self.rank, self.should_stop = 0, rank, False
-        self.metrics: dict[str, float] = {}
+        self.metrics: dict[str, float] = {"step": 0}
 
     def log(self, metrics: Mapping[str, float]) -> None:
         self.metrics |= {key: float(value) for key, value in metrics.items()}
@@ -32,3 +34,16 @@ class Callback:
     def on_evaluation(self, state: RunState) -> None: ...
 
     def on_save(self, state: RunState, folder: Path) -> None: ...
+
+
+class Callbacks:
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._callbacks, events = list(callbacks), [name for name in vars(Callback) if name.startswith("on_")]
+        for callback in self._callbacks:
+            if isinstance(callback, type) or not any(hasattr(callback, event) for event in events):
+                raise InputError(f"A callback is an object with some of {', '.join(events)}; got {callback!r:.80}.")
+
+    def call(self, event: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            if hasattr(callback, event):
+                getattr(callback, event)(*arguments)

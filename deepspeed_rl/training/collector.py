@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,11 +12,15 @@ import torch.distributed as dist
 from ..buffer.staleness import Admissions, Gate
 from ..errors import InputError, warn_once
 from ..experience import Experience, Task, episode_reward, episodes_of
+from ..rollout.journal import Journal
 from ..rollout.server import EngineServer
+from ..seeds import episode_seed
 from ..settings import Settings
 from ..workflows.results import Status
-from . import ranks
-from .sources import Source, eval_tasks, task_stream
+from . import ranks, saved_groups
+from .sources import Source
+from .task_stream import Position, TaskStream, eval_tasks
+from .watch import Watch
 
 FAILURE_WINDOW, MOST_FAILURES = 20, 0.9
 
@@ -36,30 +40,41 @@ class _Slot(NamedTuple):
     future: "Future[Any] | None"
 
 
+def _with_episodes(slot: _Slot, result: tuple[Status, list[Experience]]) -> Group:
+    return Group(slot.source, slot.task, result[0], episodes_of(result[1]))
+
+
 class Collector:
     """All ranks call its methods together, and get the same groups."""
 
-    def __init__(self, rl: Settings, sources: Sequence[Source], server: EngineServer, runner: Any) -> None:
-        self._rl, self._sources, self._server, self._runner = rl, sources, server, runner
-        self._stream = task_stream(sources, rl.seed, rl.prompts_per_step)
+    def __init__(
+        self, rl: Settings, sources: Sequence[Source], server: EngineServer, runner: Any, watch: Watch
+    ) -> None:
+        self._rl, self._sources, self._server, self._runner, self._watch = rl, sources, server, runner, watch
+        self._stream = TaskStream(sources, rl.seed, rl.prompts_per_step)
         self.admissions = Admissions(rl.prompts_per_step, rl.max_staleness, rl.steps)
         self._buffer: dict[int, _Slot] = {}  # never evicts
+        self._positions: dict[int, Position] = {}  # of the stream, before each of those was drawn
+        self._results: dict[int, Any] = {}  # of this rank's finished groups, for a checkpoint or from one
+        self._journal = server.journal = Journal() if rl.max_staleness else None
         self._recent: deque[bool] = deque(maxlen=max(FAILURE_WINDOW, 2 * rl.prompts_per_step))
         self._unscored: deque[bool] = deque(maxlen=self._recent.maxlen)
         self._rank, limit = dist.get_rank(), rl.max_concurrent_rollouts
         self._players = min(dist.get_world_size(), limit or dist.get_world_size())
         self._gate = Gate(limit and len(range(self._rank, limit, self._players)))
         self.flip_seconds = 0.0
+        self._end_step(0)
 
     def next_step(self) -> tuple[list[Group], list[Group]]:
-        """The groups to train on, and those that failed or were filtered on the way."""
+        """The groups to train on, and those that failed or were filtered on the way. May raise `Stopped`."""
         rl, groups, dropped = self._rl, list[Group](), list[Group]()
         may_filter = (rl.algorithm.max_sampling_tries - 1) * rl.prompts_per_step if rl.algorithm.dynamic_sampling else 0
         with self._awake():
             while missing := rl.prompts_per_step - len(groups):
                 for index in self.admissions.admit(self._server.version):
-                    self._buffer[index] = self._start(index, *next(self._stream), rl.sampling.n_samples_per_prompt)
-                for group in self._finish([self._buffer.pop(index) for index in self.admissions.oldest(missing)]):
+                    self._admit(index)
+                oldest = self.admissions.oldest(missing)
+                for group in self._finish([self._buffer[index] for index in oldest]):
                     self._recent.append(group.status.ok)
                     self._check_scores(group)
                     if not group.status.ok:
@@ -71,12 +86,40 @@ class Collector:
                         continue
                     dropped.append(group)
                     self.admissions.drop()
+        self._end_step(oldest.stop)
         return groups, dropped
 
     def evaluate(self) -> list[Group]:
         with self._awake():
-            tasks = eval_tasks(self._sources, self._rl.seed)
-            return self._finish([self._start(i, source, task, 1) for i, (source, task) in enumerate(tasks)])
+            tasks, samples = eval_tasks(self._sources, self._rl.seed), self._rl.eval.sampling.n_samples_per_prompt
+            return self._finish([self._start(i, source, task, samples) for i, (source, task) in enumerate(tasks)])
+
+    def place(self) -> dict[str, Any]:
+        """Where the last whole step ended."""
+        return self._place | {"too_long": [sorted(s.table.overlong) if s.table else [] for s in self._sources]}
+
+    def unfinished_groups(self) -> Iterator[tuple[int, bytes]]:
+        """This rank's that no step has trained on. Without staleness there are none, or they are dropped."""
+        for index, slot in self._buffer.items():
+            if self._journal and slot.future:
+                yield index, saved_groups.encode(self._results.get(index), self._journal.export(self._seeds(slot)))
+
+    def restore(self, place: dict[str, Any], groups: Mapping[int, Callable[[], bytes]]) -> None:
+        """From `place`, and all ranks' `unfinished_groups`, which are dealt anew."""
+        self._stream.position = Position(tuple(place["taken"]), tuple(place["rows"]))
+        self.admissions.restore(sum(place["taken"]), place["dropped"])
+        self._recent += place["recent"]
+        self._unscored += place["unscored"]
+        for source, too_long in zip(self._sources, place["too_long"], strict=True):
+            if source.table:  # the limit may have been raised
+                for index in set(too_long) - source.table.overlong:
+                    source.table.get(index)
+        self._end_step(self.admissions.admitted)
+        for index, read in groups.items():
+            if self._journal and index % self._players == self._rank:
+                result, calls = saved_groups.decode(read())
+                self._results |= {index: result} if result else {}
+                self._journal.load(calls)
 
     def close(self) -> None:
         self._gate.close()
@@ -91,6 +134,41 @@ class Collector:
             played = time.perf_counter()
         self.flip_seconds = awake - start + ranks.now() - played
 
+    def _admit(self, index: int) -> None:
+        self._positions[index] = self._stream.position
+        source, task = self._stream.draw()
+        if index in self._results:
+            self._buffer[index] = _Slot(source, task, restored := Future[Any]())
+            restored.set_result(self._results[index])
+            return
+        slot = self._buffer[index] = self._start(index, source, task, self._rl.sampling.n_samples_per_prompt)
+
+        def keep(future: "Future[Any]") -> None:
+            # A launcher's signal also ends the processes of tools and environments, and so spoils later results.
+            if not (self._watch.signal or future.cancelled() or future.exception()):
+                self._results[index] = future.result()
+
+        if slot.future and self._journal:
+            slot.future.add_done_callback(keep)
+
+    def _end_step(self, next_index: int) -> None:
+        """Lets go of the groups before this one. Until then, a checkpoint can still hold them."""
+        position = self._positions.get(next_index, self._stream.position)
+        windows = {"recent": list(self._recent), "unscored": list(self._unscored)}
+        self._place: dict[str, Any] = position._asdict() | {"dropped": self.admissions.dropped} | windows
+        for held in self._buffer, self._positions, self._results:
+            for index in [index for index in list(held) if index < next_index]:
+                del held[index]
+        if self._journal:
+            unfinished = (slot for index, slot in self._buffer.items() if slot.future and index not in self._results)
+            self._journal.keep_only(seed for slot in unfinished for seed in self._seeds(slot))
+
+    def _seeds(self, slot: _Slot) -> list[int]:
+        return [episode_seed(slot.task.seed, run) for run in range(self._rl.sampling.n_samples_per_prompt)]
+
+    def _serve(self, until: Callable[[], bool]) -> None:
+        self._server.serve(lambda: self._watch.should_stop() or until())
+
     def _start(self, index: int, source: int, task: Task, samples: int) -> _Slot:
         if index % self._players != self._rank:
             return _Slot(source, task, None)
@@ -103,25 +181,22 @@ class Collector:
         futures = {i: slot.future for i, slot in enumerate(slots) if slot.future}
         self._runner.catch_up()
         for future in futures.values():
-            self._server.serve(future.done)
-        mine = {i: (future.result()[0], episodes_of(future.result()[1])) for i, future in futures.items()}
+            self._serve(future.done)
+        mine = {} if self._watch.signal else {i: _with_episodes(slots[i], f.result()) for i, f in futures.items()}
+        self._score(list(mine.values()))
+        self._serve(ranks.arrive())
+        self._watch.stop_if_asked()
+        results = dict(ranks.exchange([(i, (group.status, group.episodes)) for i, group in mine.items()]))
+        return [Group(slot.source, slot.task, *results[i]) for i, slot in enumerate(slots)]
+
+    def _score(self, groups: list[Group]) -> None:
         for index, source in enumerate(self._sources):
-            pairs = [
-                (slots[i].task, e) for i, (_, episodes) in mine.items() if slots[i].source == index for e in episodes
-            ]
+            pairs = [(group.task, episode) for group in groups if group.source == index for episode in group.episodes]
             if source.reward and pairs:
                 tasks, episodes = zip(*pairs, strict=True)
                 source.reward.finish(tasks, episodes, self._server.version)
-            elif (
-                source.workflow
-                and not source.reward
-                and pairs
-                and all(e.reward is None for _, episode in pairs for e in episode)
-            ):
+            elif source.workflow and pairs and all(episode_reward(episode) is None for _, episode in pairs):
                 warn_once("A workflow gave no reward. Return model.experiences(reward), or set rl.reward.")
-        self._server.serve(ranks.arrive())
-        results = dict(ranks.exchange(list(mine.items())))
-        return [Group(slot.source, slot.task, *results[i]) for i, slot in enumerate(slots)]
 
     def _check_failures(self, last: Group) -> None:
         failures, tasks = self._recent.count(False), len(self._recent)

@@ -13,7 +13,8 @@ from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP1
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from ..config import check_keys
-from ..errors import InputError, first_line, suggest
+from ..errors import InputError, first_line, suggest, warn_once
+from ..output import monitors
 from .auto_values import DEFAULT_LR, fill_auto_values
 
 DEFAULT_STAGE = 2
@@ -63,7 +64,7 @@ def resolve(given: dict[str, Any], run: Run) -> tuple[dict[str, Any], Batching]:
     check_keys(config, sorted(KNOWN_KEYS), "")
     if "bfloat16" in config:
         config["bf16"] = config.pop("bfloat16")
-    for name in *BLOCKS, "optimizer", "scheduler", "data_types":
+    for name in *BLOCKS, "optimizer", "scheduler", "data_types", *monitors.BLOCKS:
         if not isinstance(config.get(name, {}), dict):
             raise InputError(f"{name} must be a block, {{...}}; got {config[name]!r}.")
     for name, kind in BLOCKS.items():
@@ -72,6 +73,7 @@ def resolve(given: dict[str, Any], run: Run) -> tuple[dict[str, Any], Batching]:
     batching = _batching([config.pop(key, "auto") for key in BATCH_KEYS], run.sequences, run.ranks, run.updates)
     config.setdefault("zero_optimization", {"stage": DEFAULT_STAGE})
     _resolve_precision(config, device)
+    _keep_safeguards(config)
     fill_auto_values(config, run.hidden_size, run.passes * run.sequences // batching.update)
     _resolve_optimizer(config, device)
     _check_scheduler(config)
@@ -90,6 +92,21 @@ def _drop_what_is_off(config: dict[str, Any]) -> None:
         del config["sparse_gradients"]
     if isinstance(config.get("zero_optimization"), bool):
         config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
+
+
+def _keep_safeguards(config: dict[str, Any]) -> None:
+    if config.pop("checkpoint", None):
+        warn_once("DeepSpeed's own checkpoint block has no effect. Checkpoints follow rl.checkpoint.")
+    for block, key in ("bf16", "check_grad_overflow"), ("zero_optimization", "compute_grad_norm"):
+        if config[block].pop(key, True) is False:
+            warn_once(f"{block}.{key} stays on: it keeps a gradient that is not finite out of the weights.")
+
+
+def offloads(config: dict[str, Any], what: str) -> bool:
+    """`what` is "optimizer" or "param"."""
+    block, older = config["zero_optimization"], "cpu_offload" if what == "optimizer" else "cpu_offload_param"
+    offload = block.get(f"offload_{what}")
+    return (isinstance(offload, dict) and offload.get("device", "none") != "none") or block.get(older) is True
 
 
 def dtype_of(config: dict[str, Any]) -> torch.dtype:
@@ -174,11 +191,12 @@ def _resolve_optimizer(config: dict[str, Any], device: torch.device) -> None:
         optimizer([torch.zeros(2, 2)], **{key: value for key, value in params.items() if key not in own_keys})
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"optimizer.params {params} do not suit {kind}: {first_line(error)}.") from None
-    offload = config["zero_optimization"].get("offload_optimizer")
-    offloaded = isinstance(offload, dict) and offload.get("device", "none") != "none"
-    offloaded |= config["zero_optimization"].get("cpu_offload") is True  # the older spelling
     # torch's fused Adam is as fast as DeepSpeed's and needs no compiler. Offloading from a GPU keeps DeepSpeed's.
-    if is_adam and not (offloaded and device.type == "cuda") and params.setdefault("torch_adam", True):
+    if (
+        is_adam
+        and not (offloads(config, "optimizer") and device.type == "cuda")
+        and params.setdefault("torch_adam", True)
+    ):
         params.setdefault("fused", True)
         params.setdefault("weight_decay", 0.0)  # DeepSpeed's default; torch's is 0.01
 

@@ -2,7 +2,7 @@
 
 import copy
 import ctypes
-import math
+import functools
 import platform
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime import lr_schedules
 from torch import Tensor, nn
 
 from ..model.forward import checkpoint_layers, compile_layers
 from ..model.policy import ActionModel
+from ..output import monitors
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
@@ -30,6 +32,7 @@ def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, ch
     """A module with nothing to train needs an engine only for ZeRO-3 to shard it; otherwise it is returned."""
     # The update sets the accumulation boundary itself, so the batch keys are placeholders.
     config = copy.deepcopy(config) | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
+    config = {key: value for key, value in config.items() if key not in monitors.BLOCKS}
     zero, trainable = config["zero_optimization"], [p for p in module.parameters() if p.requires_grad]
     leaves = compile_layers(module.model) if compiled and module.is_packed else []
     if leaves and zero.get("stage") == 3:
@@ -51,19 +54,34 @@ def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, ch
             return module
         zero.pop("offload_optimizer", None)
         config = {key: value for key, value in config.items() if key not in ("optimizer", "scheduler")}
-    engine, *_ = deepspeed.initialize(model=module, model_parameters=trainable or None, config=config)
+    if zero.get("stage") == 3 and module.model.device.type == "cpu":
+        deepspeed.zero.Init(module, config_dict_or_path=config)  # moves and shards one parameter at a time
+    scheduler = None
+    if "scheduler" in config and not hasattr(lr_schedules, config["scheduler"]["type"]):
+        block = config.pop("scheduler")  # torch's refuse ZeRO's wrapper; a function gets the optimizer inside it
+        scheduler = functools.partial(getattr(torch.optim.lr_scheduler, block["type"]), **block["params"])
+    engine, *_ = deepspeed.initialize(
+        model=module, model_parameters=trainable or None, lr_scheduler=scheduler, config=config
+    )
     return engine
 
 
-def optimize(engine: Any, losses: Sequence[Callable[[], Tensor]]) -> float:
-    """One optimizer step on the sum of the losses, over micro-batches and ranks. Returns the gradient's norm."""
-    for loss in losses:
-        engine.set_gradient_accumulation_boundary(loss is losses[-1])
-        engine.backward(loss() * dist.get_world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
+def optimize(engine: Any, losses: Sequence[Callable[[], Tensor]]) -> float | None:
+    """One optimizer step on the sum of the losses, over micro-batches and ranks. Returns the gradient's norm.
+
+    If a loss or a gradient is not finite on any rank, all skip the step and get None.
+    """
+    for compute in losses:
+        engine.set_gradient_accumulation_boundary(compute is losses[-1])
+        loss = compute()
+        # DeepSpeed averages over ranks. A bad loss spoils its gradient, which all ranks then see without a sync.
+        engine.backward(loss * torch.where(loss.isfinite(), dist.get_world_size(), torch.nan), scale_wrt_gas=False)
     norm = None
-    if not engine.zero_optimization_stage():  # DeepSpeed reports no norm there
+    if not engine.zero_optimization_stage():  # DeepSpeed reports no norm there, and in fp32 it would take any step
         gradients = [p.grad.float() for p in engine.module.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients) / getattr(engine.optimizer, "cur_scale", 1)
+        if not norm.isfinite() and not engine.fp16_enabled():
+            engine.zero_grad()
+            return None
     engine.step()
-    norm = engine.get_global_grad_norm() if norm is None else norm
-    return math.nan if norm is None else float(norm)
+    return float(engine.get_global_grad_norm() if norm is None else norm) if engine.was_step_applied() else None

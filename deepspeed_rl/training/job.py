@@ -1,6 +1,7 @@
 """Everything that can be checked before weights are loaded: the config, the model's limits, the data and the reward."""
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -15,6 +16,9 @@ from ..model.loading import load_config, load_tokenizer
 from ..model.lora import check_adapter
 from ..model.twin import language_model
 from ..model.vocabulary import Vocabulary
+from ..output import identity
+from ..output.folder import RunFolder
+from ..output.monitors import check_monitors
 from ..plugins import api_key, model_path
 from ..rewards.reward import RewardContext, entries_of, name_of
 from ..rollout.factory import engine_class
@@ -34,7 +38,7 @@ class Job:
     def __init__(self, config: Config, model: Any, tokenizer: Any, given: Given) -> None:
         self.config, self.device = config, ranks.local_device()
         rl = config.rl
-        self.algorithm = Algorithm(rl, config.folder)
+        self.algorithm, self.rollout_config = Algorithm(rl, config.folder), dataclasses.replace(rl.rollout)
         self.engine_class = engine_class(rl.rollout, config.folder)
 
         model = rl.model if model is None else model
@@ -46,6 +50,7 @@ class Job:
         else:
             self.model, model_config = model, language_model(model).config
         self.model_name = self.model if isinstance(self.model, str) else model_config.name_or_path
+        self.given_model = os.fspath(model) if isinstance(self.model, str) else self.model_name
         if tokenizer is None and not self.model_name:
             raise InputError("The model does not say where its tokenizer is. Pass Trainer(..., tokenizer=...).")
         self.tokenizer = load_tokenizer(self.model_name) if tokenizer is None else tokenizer
@@ -54,6 +59,11 @@ class Job:
         self._hidden_size = getattr(model_config.get_text_config(), "hidden_size", 1024)
         self.deepspeed, self.batching = self._resolve(config.deepspeed)
         self.critic_deepspeed = self._critic_config()
+        self.precision = str(deepspeed_config.dtype_of(self.deepspeed)).removeprefix("torch.")
+        self.stage = self.deepspeed["zero_optimization"].get("stage", 0)
+        is_asked = rl.activation_checkpointing
+        self.is_checkpointed = "activation_checkpointing" in self.deepspeed if is_asked is None else is_asked
+        check_monitors(self.deepspeed)
 
         for key, name in ("teacher", rl.algorithm.teacher), ("critic.model", rl.algorithm.critic.model):
             if name:
@@ -66,6 +76,8 @@ class Job:
             rl.reward_timeout,
         )  # fmt: skip
         self.sources = build_sources(given, Context(rl, config.folder, self.vocabulary, self.limits, rewards))
+        self.evaluates = any(source.eval_sets for source in self.sources)
+        self.longest_prompt = max((source.table.longest for source in self.sources if source.table), default=0)
         for settings in rl.auxiliary_models.values():
             api_key(settings.api_key_env, settings.base_url) if settings.base_url else load_config(
                 self.model_path(settings.model)
@@ -104,6 +116,26 @@ class Job:
     def model_path(self, name: str | os.PathLike[str]) -> str:
         return model_path(name, self.config.folder)
 
+    def check_trainable(self) -> None:
+        for source in self.sources:
+            source.check_trainable()
+
+    def run_folder(self) -> RunFolder:
+        return RunFolder(self.config.rl.output_dir, self.config.rl.checkpoint, self.evaluates)
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """The settings by dotted key. DeepSpeed's are as written, since an "auto" may follow rl.steps."""
+        known = dict(identity.flatten(self.config.rl, "rl")) | dict(identity.flatten(self.config.deepspeed, ""))
+        known.pop("$schema", None)
+        known |= {"rl.model": self.given_model, "precision": self.precision}
+        known |= {"zero_optimization.stage": self.stage, "optimizer.type": self.deepspeed["optimizer"]["type"]}
+        for source in self.sources:
+            name = f"source {source.name!r}" if source.name else "this run"
+            known[f"the rows of {name}"] = source.table and source.table.fingerprint()
+            known[f"the rewards of {name}"] = source.reward and list(source.reward.weights)
+        return known
+
     def resolved_config(self) -> dict[str, Any]:
         """With every default filled in; it can be run again."""
         batch_keys = {key: self.config.deepspeed.get(key, "auto") for key in deepspeed_config.BATCH_KEYS}
@@ -115,9 +147,7 @@ class Job:
 
     def describe(self, examples: int = SHOWN_TASKS) -> str:
         """Users' text is shown escaped, so it cannot steer the terminal."""
-        dtype = str(deepspeed_config.dtype_of(self.deepspeed)).removeprefix("torch.")
-        stage = self.deepspeed["zero_optimization"].get("stage", 0)
-        head = f"model:    {self.model_name}, {dtype}, ZeRO stage {stage}, on {self.device.type}"
+        head = f"model:    {self.model_name}, {self.precision}, ZeRO stage {self.stage}, on {self.device.type}"
         return "\n".join([head, *(line for source in self.sources for line in self._describe(source, examples))])
 
     def _describe(self, source: Source, examples: int) -> Iterator[str]:
@@ -136,10 +166,13 @@ class Job:
             yield f"workflow: {name_of(workflow)}"
         terms = [f"{weight:g} x {label}" for label, weight in source.reward.weights.items()] if source.reward else []
         yield f"reward:   {' + '.join(terms).removeprefix('1 x ') or 'none is set'}"
+        if source.lacks_data:
+            yield f"rows:     none for training, {sum(map(len, source.eval_sets.values()))} for evaluation"
         if not table:
             return
         skipped = len(table.overlong) + source.too_long_to_evaluate
-        counts = f"{len(table) - len(table.overlong)} for training, {len(source.eval_tasks)} for evaluation"
+        held_out = sum(map(len, source.eval_sets.values()))
+        counts = f"{len(table) - len(table.overlong)} for training, {held_out} for evaluation"
         yield f"rows:     {counts}" + f", {skipped} skipped as too long" * bool(skipped)
         prompt, answer = (repr(dotted(path)) if path else "none" for path in (table.prompt_path, table.answer_path))
         yield f"columns:  prompt {prompt}, answer {answer}"

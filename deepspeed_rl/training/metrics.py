@@ -1,5 +1,6 @@
 """What a step's groups say about the run."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 from ..experience import Experience, episode_reward
 from ..model.vocabulary import Vocabulary
+from ..settings import EvalSettings
 from ..workflows.results import mean_metrics
 from .collector import Group
 from .sources import Source
@@ -29,11 +31,11 @@ def _own_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
     return {key if prefix == "episode/" and key.startswith("reward/") else prefix + key: v for key, v in means.items()}
 
 
-def _by_source(groups: Sequence[Group], sources: Sequence[Source], prefix: str) -> dict[str, float]:
+def _by_source(groups: Sequence[Group], sources: Sequence[Source]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for index, source in enumerate(sources):
         if source.name and (own := [group for group in groups if group.source == index]):
-            name = f"{prefix}{source.name}/"
+            name = f"source/{source.name}/"
             metrics |= _own_metrics(own, name) | {f"{name}reward": _mean_reward(own), f"{name}groups": len(own)}
     return metrics
 
@@ -53,25 +55,61 @@ def step_metrics(
         "tasks/failed": sum(not group.status.ok for group in dropped),
         "tasks/filtered": sum(group.status.ok for group in dropped),
         **_own_metrics([*groups, *dropped], "episode/"),
-        **_by_source(groups, sources, "source/"),
+        **_by_source(groups, sources),
     }
 
 
-def eval_metrics(groups: Sequence[Group], sources: Sequence[Source]) -> dict[str, float]:
-    failed = sum(not group.status.ok for group in groups)
-    return (
-        _own_metrics(groups, "eval/")
-        | {"eval/reward": _mean_reward(groups), "eval/failed": failed, "eval/timeouts": _timeouts(groups)}
-        | _by_source(groups, sources, "eval/")
-    )
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of these samples, drawn without replacement, hold one that has passed."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def samples(step: int, groups: Sequence[Group], sources: Sequence[Source], vocabulary: Vocabulary) -> Iterator[Any]:
+def _scores(groups: Sequence[Group], prefix: str, settings: EvalSettings) -> dict[str, float]:
+    samples, metrics = settings.sampling.n_samples_per_prompt, _own_metrics(groups, prefix)
+    rewards = [[r for r in map(episode_reward, group.episodes) if r is not None] for group in groups]
+    passed = [sum(r >= settings.pass_reward - 1e-9 for r in each) for each in rewards if each]
+    for k in sorted({samples, *(2**i for i in range(samples.bit_length()))}) if samples > 1 and passed else ():
+        metrics[f"{prefix}pass@{k}"] = statistics.fmean(pass_at(k, samples, count) for count in passed)
+    return metrics | {f"{prefix}reward": _mean_reward(groups)}
+
+
+def eval_metrics(groups: Sequence[Group], sources: Sequence[Source], settings: EvalSettings) -> dict[str, float]:
+    """`groups` are in the order of the sources and their sets."""
+    failed, rest = sum(not group.status.ok for group in groups), iter(groups)
+    metrics = _scores(groups, "eval/", settings) | {"eval/failed": failed, "eval/timeouts": _timeouts(groups)}
+    parts: dict[str, list[Group]] = {}
+    for source in sources:
+        for name, tasks in source.eval_sets.items():
+            own = list(itertools.islice(rest, len(tasks)))
+            for part in dict.fromkeys(filter(None, (source.name, f"{source.name}/{name}".strip("/")))):
+                parts.setdefault(part, []).extend(own)
+    for part, own in parts.items():
+        metrics |= _scores(own, f"eval/{part}/", settings) | {f"eval/{part}/groups": len(own)}
+    return metrics
+
+
+def _turns(e: Experience, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
+    """Each reply, after the text that came since the last."""
+    actions, seen = [i for i, is_action in enumerate(e.action_mask) if is_action], 0
+    for turn, (end, length) in enumerate(zip(itertools.accumulate(e.turn_lengths), e.turn_lengths, strict=True)):
+        first, last = (actions[end - length], actions[end - 1] + 1) if length else (seen, seen)
+        context, reply = (
+            vocabulary.text(ids, special_tokens=True) for ids in (e.tokens[seen:first], e.tokens[first:last])
+        )
+        calls, seen = e.info.get("tool_calls"), last
+        yield (
+            {"context": context, "reply": reply}
+            | ({"reward": e.turn_rewards[turn]} if e.turn_rewards else {})
+            | ({"tool_calls": calls[turn]} if isinstance(calls, dict) and turn in calls else {})
+        )
+
+
+def samples(groups: Sequence[Group], sources: Sequence[Source], vocabulary: Vocabulary) -> Iterator[Any]:
     """One row a sequence."""
     for place, group in enumerate(groups):
         task, source = group.task, sources[group.source]
         for e in (experience for episode in group.episodes for experience in episode):
-            row: dict[str, Any] = {"step": step, "task": place, "run": e.id.run}
+            row: dict[str, Any] = {"task": place, "run": e.id.run}
             row |= {"source": source.name} if source.name else {}
             row |= {
                 "prompt": task.prompt or vocabulary.text(e.prompt_ids, special_tokens=True),
@@ -84,4 +122,5 @@ def samples(step: int, groups: Sequence[Group], sources: Sequence[Source], vocab
             if source.workflow:
                 text = vocabulary.text(e.tokens, special_tokens=True)
                 row |= {"text": text, "tokens": e.tokens, "action_mask": list(map(int, e.action_mask))}
+                row |= {"turns": list(_turns(e, vocabulary))}
             yield row

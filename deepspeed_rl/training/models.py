@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,12 +13,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..model import lora, zero
+from ..model.arena import free_bytes
+from ..model.attention import stock_attention
 from ..model.compatibility import UnsupportedModel, check_causal, check_packed
-from ..model.loading import copy_to_cpu, load_model, save_model
+from ..model.loading import copy_to_cpu, fingerprint, load_model, save_model
 from ..model.policy import ActionModel, Critic, Policy, Row
-from ..model.twin import language_model
+from ..model.twin import language_model, replicate
+from ..output import files
 from ..rollout.hf import HFRollout
 from ..rollout.hybrid import HybridEngineRollout
+from . import ranks
 from .deepspeed_config import dtype_of
 from .engine import build_engine
 
@@ -35,34 +40,37 @@ class Models:
         self._job, self.device = job, job.device
         torch.manual_seed(rl.seed)  # for adapters, and weights that the checkpoint lacks
         model = self._holder = self._load(job.model)
+        self.start_weights, self.needs_start_weights = fingerprint(model), bool(rl.lora or algorithm.kl_coef)
         self.critic: Any = None
         self.reference: Callable[..., Tensor] | None = None
         self.teacher, self.teacher_is_packed = None, True
 
         if algorithm.advantage == "gae":
-            critic = (
-                self._load(job.model_path(algorithm.critic.model)) if algorithm.critic.model else copy.deepcopy(model)
-            )
+            critic = self._load(job.model_path(algorithm.critic.model)) if algorithm.critic.model else self._copy(model)
             if rl.lora:
                 lora.add_adapter(critic, rl.lora, None, with_reference=False)
-            self.critic = self._engine(Critic(critic, _can_pack(critic, "the critic")), job.critic_deepspeed)
+            self.critic = self._engine(
+                Critic(critic, _can_pack(critic, job.device, "the critic")), job.critic_deepspeed
+            )
         if algorithm.teacher:
             teacher = self._load(job.model_path(algorithm.teacher)).requires_grad_(False)
-            self.teacher_is_packed = _can_pack(teacher, "the teacher")
+            self.teacher_is_packed = _can_pack(teacher, job.device, "the teacher")
             self.teacher = self._engine(self._as_policy(teacher, self.teacher_is_packed), job.deepspeed)
         if rl.lora:
             trained = rl.lora.adapter and job.model_path(rl.lora.adapter)
             self._holder = lora.add_adapter(model, rl.lora, trained, with_reference=bool(algorithm.kl_coef))
 
-        is_hybrid = job.engine_class is HybridEngineRollout
-        self.is_packed = _can_pack(model, "this model", "the 'hf' engine and " * is_hybrid)
-        self.rollout_class = HFRollout if is_hybrid and not self.is_packed else job.engine_class
+        self.rollout_class, self.is_packed = choose_rollout(job, model)
         if algorithm.kl_coef and rl.lora:
             self.reference = self._without_training
         elif algorithm.kl_coef:
-            frozen = copy.deepcopy(model).requires_grad_(False)
+            frozen = self._copy(model).requires_grad_(False)
             self.reference = self._engine(self._as_policy(frozen, self.is_packed), job.deepspeed)
         self.policy = self._engine(self._as_policy(model, self.is_packed), job.deepspeed)
+        self.trained = {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
+
+    def weights(self) -> str:
+        return fingerprint(language_model(self._holder))
 
     def save(self, folder: Path) -> None:
         """All ranks call this. ZeRO-3 has emptied the parameters of a model that was passed in; it gets them back."""
@@ -77,17 +85,24 @@ class Models:
                 needs_grad = getattr(module, leaf).requires_grad
                 copies[parameter] = torch.nn.Parameter(parameter.to(self.device, copy=True), needs_grad)
             setattr(module, leaf, copies[parameter])
-        if is_first_rank:
-            is_merged = job.config.rl.lora and job.config.rl.lora.merge
-            save_model(whole.merge_and_unload() if is_merged else whole, job.tokenizer, folder)
-        dist.barrier()
+        ranks.on_first(lambda: write_model(job, whole, folder))
 
     def _load(self, source: Any) -> PreTrainedModel:
-        dtype = dtype_of(self._job.deepspeed)
-        model = load_model(source, dtype) if isinstance(source, str) else language_model(source)
-        for parameter in model.parameters():  # not model.to(dtype), which would also round the rotary frequencies
-            parameter.data = parameter.data.to(dtype)
-        return model.to(self.device)
+        """Under ZeRO-3 the parameters stay mapped from their files, until `build_engine` shards them one by one."""
+        model = load_for(self._job, source)
+        if self._job.stage < 3 or dist.get_world_size() == 1 or not isinstance(source, str):
+            return model.to(self.device)
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(self.device)
+        return model
+
+    def _copy(self, model: PreTrainedModel) -> PreTrainedModel:
+        """Of the policy as it starts. Weights that its files lack are drawn as they were for the policy."""
+        if not isinstance(self._job.model, str):
+            return copy.deepcopy(model)
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self._job.config.rl.seed)
+            return self._load(self._job.model)
 
     def _as_policy(self, model: PreTrainedModel, is_packed: bool) -> Policy:
         rl = self._job.config.rl
@@ -96,16 +111,42 @@ class Models:
     def _engine(self, module: ActionModel, config: dict[str, Any]) -> Any:
         rl = self._job.config.rl
         compiled = self.device.type == "cuda" if rl.compile is None else rl.compile
-        checkpointed = rl.activation_checkpointing
-        checkpointed = "activation_checkpointing" in config if checkpointed is None else checkpointed
-        return build_engine(module, config, compiled, checkpointed)
+        return build_engine(module, config, compiled, self._job.is_checkpointed)
 
     def _without_training(self, rows: Sequence[Row], device: torch.device) -> Tensor:
         with lora.as_reference(self.policy.module.model):
             return self.policy(rows, device)
 
 
-def _can_pack(model: PreTrainedModel, name: str, also: str = "") -> bool:
+def load_for(job: "Job", source: Any) -> PreTrainedModel:
+    """A name or a model, in the run's precision."""
+    dtype = dtype_of(job.deepspeed)
+    model = load_model(source, dtype) if isinstance(source, str) else language_model(source)
+    for parameter in model.parameters():  # not model.to(dtype), which would also round the rotary frequencies
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def write_model(job: "Job", holder: Any, folder: Path) -> None:
+    """The folder appears whole or not at all."""
+    is_merged = job.config.rl.lora and job.config.rl.lora.merge
+    with files.writing(folder):
+        shutil.rmtree(files.partial(folder), ignore_errors=True)
+        save_model(holder.merge_and_unload() if is_merged else holder, job.tokenizer, files.partial(folder))
+        files.publish(folder)
+
+
+def choose_rollout(job: "Job", model: PreTrainedModel) -> tuple[Any, bool]:
+    """The engine's class, and whether the model can run packed."""
+    is_hybrid = job.engine_class is HybridEngineRollout
+    is_packed = _can_pack(model, job.device, "this model", "the 'hf' engine and " * is_hybrid)
+    return HFRollout if is_hybrid and not is_packed else job.engine_class, is_packed
+
+
+def _can_pack(model: PreTrainedModel, device: torch.device, name: str, also: str = "") -> bool:
+    if model.device != device:  # the check needs whole weights: for a moment on the device if they fit, else here
+        place = device if 1.5 * sum(p.nbytes for p in model.parameters()) < free_bytes(device) else model.device
+        model = replicate(model, stock_attention(model), lambda parameter: parameter.data.to(place)).to(place)
     try:
         check_packed(model)
     except UnsupportedModel as reason:

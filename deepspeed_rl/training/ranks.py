@@ -50,7 +50,7 @@ def now() -> float:
 
 
 @functools.cache
-def _host_group(_world: Any) -> Any:
+def host_group(_world: Any, _purpose: str = "main") -> Any:
     """On the CPU, so that waiting keeps the GPU free, and patient, since another rank's episodes may take long."""
     return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
 
@@ -59,7 +59,7 @@ def arrive() -> Callable[[], bool]:
     """Returns at once, with a function that says whether all ranks have arrived."""
     if dist.get_world_size() == 1:
         return lambda: True
-    return dist.all_reduce(torch.zeros(1), group=_host_group(dist.group.WORLD), async_op=True).is_completed
+    return dist.all_reduce(torch.zeros(1), group=host_group(dist.group.WORLD), async_op=True).is_completed
 
 
 def exchange(items: list[T]) -> list[T]:
@@ -67,5 +67,20 @@ def exchange(items: list[T]) -> list[T]:
     if dist.get_world_size() == 1:
         return items
     parts: list[list[T]] = [[] for _ in range(dist.get_world_size())]
-    dist.all_gather_object(parts, items, _host_group(dist.group.WORLD))
+    dist.all_gather_object(parts, items, host_group(dist.group.WORLD))
     return [item for part in parts for item in part]
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Runs on the first rank. All get the result, or the InputError."""
+    outcome: list[Any] = []
+    if dist.get_rank() == 0:
+        try:
+            outcome = [work()]
+        except InputError as error:
+            exchange([InputError(*error.args)])
+            raise
+    (result,) = exchange(outcome)
+    if isinstance(result, InputError):
+        raise result
+    return result

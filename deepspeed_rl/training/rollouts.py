@@ -15,20 +15,22 @@ from ..workflows.runner import WorkflowRunner
 from .collector import Collector
 from .deepspeed_config import dtype_of
 from .job import Job
-from .models import Models
+from .watch import Watch
 
 AUXILIARY_CACHE = 32768  # tokens; the policy's cache sizes itself from what is free
 
 
-def start_rollouts(job: Job, models: Models, stack: ExitStack) -> tuple[StreamingEngine, Collector]:
-    """`stack` closes them."""
+def start_rollouts(
+    job: Job, policy: Any, rollout_class: Any, watch: Watch, stack: ExitStack
+) -> tuple[StreamingEngine, Collector]:
+    """`policy` is an engine or a model. `stack` closes them."""
     rl = job.config.rl
-    rollout = models.rollout_class(models.policy, job.tokenizer, rl.rollout, **rl.rollout.options)
+    rollout = rollout_class(policy, job.tokenizer, job.rollout_config, **rl.rollout.options)
     stack.callback(rollout.shutdown)
     if not isinstance(rollout, StreamingEngine):
-        model = language_model(models.policy)
+        model = language_model(policy)
         limits = ModelLimits.of(model.config, job.tokenizer, model.generation_config)
-        rollout = BatchAdapter(rollout, job.tokenizer, limits, rl.rollout, job.device)
+        rollout = BatchAdapter(rollout, job.tokenizer, limits, job.rollout_config, job.device)
     server, auxiliary = EngineServer(rollout), dict[str, Any](rl.auxiliary_models)
     server.max_tokens = min(server.max_tokens, job.limits.context)  # a teacher's may be shorter
     for name, settings in rl.auxiliary_models.items():
@@ -38,11 +40,12 @@ def start_rollouts(job: Job, models: Models, stack: ExitStack) -> tuple[Streamin
             config = RolloutConfig(use_graph_capture=rl.rollout.use_graph_capture, kv_cache_tokens=AUXILIARY_CACHE)
             auxiliary[name] = EngineServer(build_rollout(config, guest, load_tokenizer(path)), server)
     options: dict[str, Any] = {"sampling": rl.sampling, "timeout": rl.timeout, "auxiliary_models": auxiliary}
+    options["eval_sampling"] = rl.eval_sampling
     for reward in filter(None, (source.reward for source in job.sources)):
         stack.callback(reward.close)
         reward.start()
     shared = [each for source in job.sources for each in (source.workflow, source.reward)]
     runner = RayRunners(rl.ray, server, shared, **options) if rl.ray else WorkflowRunner(server, **options)
-    collector = Collector(rl, job.sources, server, runner)
+    collector = Collector(rl, job.sources, server, runner, watch)
     stack.callback(collector.close)
     return rollout, collector

@@ -2,15 +2,14 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ..data.columns import listed
 from ..data.locate import Data, read_rows
-from ..data.tasks import TaskTable, header_names, task_order
+from ..data.tasks import TaskTable, header_names, row_at
 from ..errors import InputError, warn_once
 from ..experience import Task
 from ..model.limits import ModelLimits
@@ -29,7 +28,7 @@ class Given:
     """Objects that replace what the config names."""
 
     data: Data | None = None
-    eval_data: Data | None = None
+    eval_data: Any = None
     reward: Any = None
     workflow: Any = None
     env: Any = None
@@ -57,39 +56,50 @@ class Source:
         self.workflow, self.workflow_args = self._workflow(given), settings.workflow_args
         needs_data = self.workflow is None or isinstance(self.workflow, ToolUse)
         data = settings.data.train if given.data is None else given.data
-        eval_data = settings.data.eval if given.eval_data is None else given.eval_data
+        eval_data: Any = settings.data.eval if given.eval_data is None else given.eval_data
         self.reward_spec = given.reward or settings.reward
         if isinstance(self.workflow, EnvWorkflow) and (data is not None or eval_data is not None or self.reward_spec):
             raise InputError(f"{key}.env makes its own tasks and rewards. Remove {key}.data and {key}.reward.")
-        if data is None and needs_data:
-            raise InputError(f'{key}.data.train is missing. Set it to a file with a "prompt" in each row.')
-        self.table = self._load(data, f"{key}.data.train" if given.data is None else "data", settings.data.train_split)
-        held_out = self._load(
-            eval_data, f"{key}.data.eval" if given.eval_data is None else "eval_data", settings.data.eval_split
+        self.lacks_data = data is None and needs_data
+        if eval_data is None:  # with it, the source can at least be evaluated
+            self.check_trainable()
+        rl, split = context.rl, settings.data.eval_split
+        self.table = self._load(
+            data, f"{key}.data.train" if given.data is None else "data", settings.data.train_split, "sampling"
         )
+        is_several = isinstance(eval_data, Mapping) and (given.eval_data is None or split not in eval_data)
+        eval_key = f"{key}.data.eval" if given.eval_data is None else "eval_data"
+        held_out = {
+            name: table
+            for name, each in (eval_data if is_several else {"": eval_data}).items()
+            if (table := self._load(each, f"{eval_key}.{name}".rstrip("."), split, "eval.sampling"))
+        }
 
-        if self.table and not self.reward_spec and needs_data and context.rl.algorithm.advantage != "teacher":
-            self.reward_spec = _default_reward(self.table)
+        tables = [table for table in (self.table, *held_out.values()) if table]
+        if tables and not self.reward_spec and needs_data and rl.algorithm.advantage != "teacher":
+            self.reward_spec = _default_reward(tables[0])
         self.reward = Reward(self.reward_spec, context.rewards) if self.reward_spec else None
-        for table in filter(None, (self.table, held_out)):
+        for table in tables:
             self._check_against_reward(table)
-        tasks = [Task()] * self.workflow.settings.eval_episodes if isinstance(self.workflow, EnvWorkflow) else []
-        tasks += filter(None, map(held_out.get, range(len(held_out)))) if held_out else []
-        self.eval_tasks = list(map(self._equipped, tasks))
-        self.too_long_to_evaluate = len(held_out.overlong) if held_out else 0
+        sets = {name: list(filter(None, map(table.get, range(len(table))))) for name, table in held_out.items()}
+        if isinstance(self.workflow, EnvWorkflow) and self.workflow.settings.eval_episodes:
+            sets[""] = [Task()] * self.workflow.settings.eval_episodes
+        self.eval_sets = {name: list(map(self._equipped, tasks)) for name, tasks in sets.items()}
+        self.too_long_to_evaluate = sum(len(table.overlong) for table in held_out.values())
 
-    def stream(self) -> Iterator[Task]:
-        """Endless. Each epoch holds every row once, but for those that are too long."""
+    def check_trainable(self) -> None:
+        if self.lacks_data:
+            raise InputError(f'{self._key}.data.train is missing. Set it to a file with a "prompt" in each row.')
+
+    def task_at(self, place: int) -> Task | None:
+        """Each epoch holds every row once. None for one that is too long."""
+        if not self.table:
+            return self._equipped(Task())
         seed = derive_seed(self._context.rl.seed, self.name) if self.name else self._context.rl.seed
-        for place in count():
-            if not self.table:
-                yield self._equipped(Task())
-                continue
-            (index,) = task_order(len(self.table), range(place, place + 1), seed, self.settings.data.shuffle)
-            if task := self.table.get(index):
-                yield self._equipped(task)
-            elif self.settings.data.overlong == "refuse":  # the check at the start saw only the longest texts
-                warn_once("Some prompts are too long. They are skipped, and tasks/too_long counts them.")
+        task = self.table.get(row_at(place, len(self.table), seed, self.settings.data.shuffle))
+        if not task and self.settings.data.overlong == "refuse":  # the check at the start saw only the longest texts
+            warn_once("Some prompts are too long. They are skipped, and tasks/too_long counts them.")
+        return task and self._equipped(task)
 
     def _equipped(self, task: Task) -> Task:
         return replace(task, workflow=self.workflow, workflow_args=self.workflow_args, reward=self.reward)
@@ -122,16 +132,18 @@ class Source:
         env, tokenizer = env or EnvSettings(), context.vocabulary.tokenizer
         return EnvWorkflow(env_maker(env, given.env, tokenizer, context.rl.seed, context.folder), env)
 
-    def _load(self, data: Data | None, key: str, split: str) -> TaskTable | None:
+    def _load(self, data: Data | None, key: str, split: str, sampling: str) -> TaskTable | None:
         if data is None:
             return None
         context, rl, settings = self._context, self._context.rl, self.settings.data
-        new, cache, longest = rl.sampling.max_new_tokens, rl.rollout.kv_cache_tokens, settings.max_prompt_tokens
+        sampling = sampling if rl.eval.sampling.max_new_tokens else "sampling"
+        new = (rl.sampling if sampling == "sampling" else rl.eval_sampling).max_new_tokens
+        cache, longest = rl.rollout.kv_cache_tokens, settings.max_prompt_tokens
         window = context.limits.context
         limits = [
             (
                 window - new,
-                f"+ {new} new ones exceed the model's context of {window}. Lower rl.sampling.max_new_tokens",
+                f"+ {new} new ones exceed the model's context of {window}. Lower rl.{sampling}.max_new_tokens",
             ),
             (cache and cache + 1 - new, f"+ {new} new ones exceed the KV cache. Raise rl.rollout.kv_cache_tokens"),
             (longest, f"exceed data.max_prompt_tokens, {longest}. Raise it"),
@@ -178,28 +190,3 @@ def build_sources(given: Given, context: Context) -> list[Source]:
     if any(value is not None for value in vars(given).values()):
         raise InputError("With rl.sources, each source names its own data, reward and workflow. Pass none to Trainer.")
     return [Source(s.name, s.weight, s, f"rl.sources.{i}", given, context) for i, s in enumerate(rl.sources)]
-
-
-def task_stream(sources: Sequence[Source], seed: int, groups_per_step: int) -> Iterator[tuple[int, Task]]:
-    """Each task after its source's index. At any point, every source has had its share, to within one task."""
-    taken, total = [0] * len(sources), sum(source.weight for source in sources)
-    streams = [source.stream() for source in sources]
-    for index in count():
-        due = [(index + 1) * source.weight / total - had for source, had in zip(sources, taken, strict=True)]
-        chosen = due.index(max(due))
-        batch, place = divmod(index, groups_per_step)
-        task = next(streams[chosen])
-        taken[chosen] += 1
-        yield (
-            chosen,
-            replace(task, batch_id=batch, task_id=place, seed=derive_seed(derive_seed(seed, batch + 1), place)),
-        )
-
-
-def eval_tasks(sources: Sequence[Source], seed: int) -> list[tuple[int, Task]]:
-    """With the same random numbers every time, so that a change is the model's."""
-    tasks = [(i, task) for i, source in enumerate(sources) for task in source.eval_tasks]
-    return [
-        (i, replace(task, task_id=place, seed=derive_seed(seed, "eval", place), is_eval=True))
-        for place, (i, task) in enumerate(tasks)
-    ]

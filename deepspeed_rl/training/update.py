@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..algorithms import losses
 from ..algorithms.advantages import Rollouts, whiten
+from ..errors import InputError
 from ..experience import Experience
 from .algorithm import Algorithm
 from .deepspeed_config import Batching
@@ -20,16 +21,19 @@ from .models import Models
 from .step_data import MicroBatch, StepData
 
 MEANS = ("logprob_gap", "entropy", "kl", "clip_fraction", "importance/mean", "importance/limited")
+LOSS_SCALE_SEARCH = 20  # updates that fp16 may skip while it looks for its scale
 
 
 class Updater:
     def __init__(self, models: Models, algorithm: Algorithm, batching: Batching, token_budget: int) -> None:
         self.models, self.algorithm, self.batching, self.token_budget = models, algorithm, batching, token_budget
         self.settings, self.device = algorithm.settings, models.device
+        self.skipped_in_a_row = {"policy": 0, "critic": 0}
 
     def __call__(self, groups: Sequence[list[list[Experience]]], version: int) -> dict[str, float]:
         s, data = self.settings, StepData(groups, version, self.device)
         self._data, self._sums = data, torch.zeros(1 + len(MEANS), 2, dtype=torch.float64, device=self.device)
+        self._skipped = 0
         rollouts = data.rollouts(s, self.algorithm.max_new_tokens)
         is_cut = torch.tensor([s.mask_truncated and episode[-1].finish_reason == "length" for episode in data.episodes])
         counts = ~is_cut[data.episode]
@@ -61,7 +65,30 @@ class Updater:
         means = {name: total / count if count else math.nan for name, (total, count) in zip(MEANS, sums, strict=True)}
         if reference is None:
             del means["kl"]
-        return {"loss": loss / (len(updates) * s.epochs), "grad_norm": norm} | means | metrics
+        return (
+            {"loss": loss / (len(updates) * s.epochs), "grad_norm": norm, "updates/skipped": self._skipped}
+            | means
+            | metrics
+        )
+
+    def check_skipped(self, limit: int) -> None:
+        for name, count in self.skipped_in_a_row.items():
+            if count >= limit + LOSS_SCALE_SEARCH * self.models.policy.fp16_enabled():
+                raise InputError(
+                    f"The {name}'s loss or gradient was not finite in {count} updates in a row, so training stops. "
+                    "None of them changed the weights. Look for huge rewards in samples.jsonl, or lower "
+                    "optimizer.params.lr. rl.max_skipped_updates sets the limit."
+                )
+
+    def _optimize(self, name: str, updates: Iterable[list[Callable[[], Tensor]]]) -> float:
+        """Returns the mean norm of the gradients that were finite."""
+        norms = []
+        for parts in updates:
+            norm = optimize(getattr(self.models, name), parts)
+            self.skipped_in_a_row[name] = self.skipped_in_a_row[name] + 1 if norm is None else 0
+            self._skipped += norm is None
+            norms += [] if norm is None else [norm]
+        return statistics.fmean(norms or [math.nan])
 
     def _plan(self, is_wanted: Tensor, is_packed: bool, at_least_one: bool = False) -> list[MicroBatch]:
         data = self._data
@@ -109,11 +136,11 @@ class Updater:
             return (weight[batch.places] * losses.value_loss(new, old[batch.places], target[batch.places], clip)).sum()
 
         plans = [self._plan(own & (weights != 0), critic.module.is_packed) for own in updates] * self.settings.epochs
-        norms = [optimize(critic, [functools.partial(loss, batch) for batch in plan]) for plan in plans]
+        norm = self._optimize("critic", ([functools.partial(loss, batch) for batch in plan] for plan in plans))
         return {
             "value/mean": float(values[weights != 0].mean()),
             "value/error": float((returns - values)[weights != 0].square().mean()),
-            "value/grad_norm": statistics.fmean(norms),
+            "value/grad_norm": norm,
         }
 
     def _train_policy(
@@ -147,11 +174,12 @@ class Updater:
             # The first update reads its old log-probabilities off its own forward pass.
             for batch in (batch for plan in plans[1:] for batch in plan if old_logprobs is None):
                 forward(batch, is_untrained=True)
-        norms = []
-        for i, (own, plan) in enumerate([*zip(updates, plans, strict=True)] * self.settings.epochs):
-            weight = data.on_device(weights * own)
-            norms.append(optimize(policy, [functools.partial(loss, batch, weight, i == 0) for batch in plan]))
-        return statistics.fmean(norms or [0.0])
+
+        def parts(index: int) -> list[Callable[[], Tensor]]:
+            weight = data.on_device(weights * updates[index % len(updates)])
+            return [functools.partial(loss, batch, weight, index == 0) for batch in plans[index % len(updates)]]
+
+        return self._optimize("policy", map(parts, range(len(updates) * self.settings.epochs))) if updates else 0.0
 
     @torch.no_grad()
     def _measure(self, a: losses.Actions, is_real: Tensor, is_current: Tensor) -> None:

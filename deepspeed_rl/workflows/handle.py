@@ -16,7 +16,7 @@ from ..experience import Experience
 from ..model.vocabulary import Vocabulary
 from ..rollout.base import Completion, SamplingConfig
 from ..rollout.server import Service, Watcher
-from ..seeds import derive_seed
+from ..seeds import derive_seed, turn_seed
 from .tool_calls import Message, ToolCall, read_tool_calls, render_chat
 from .transcript import Transcript
 
@@ -166,6 +166,8 @@ class ModelHandle:
         if tools:
             ids = reply.completion.generated_ids[: -1 if reply.completion.finish_reason == "eos" else None]
             content, reply.tool_calls = read_tool_calls(reply.text, self.model.vocabulary.text(ids, True), tools)
+            with self._lock:
+                self._transcript.note_tool_calls(reply.completion, [call._asdict() for call in reply.tool_calls])
             if reply.tool_calls and not any(call.error for call in reply.tool_calls):
                 reply.message |= {"content": content.rstrip(), "tool_calls": []}
                 for i, (name, arguments, _) in enumerate(reply.tool_calls):
@@ -185,7 +187,7 @@ class ModelHandle:
         limit = min(sampling.max_new_tokens, service.max_tokens - len(ids))
         turn = replace(
             sampling, max_new_tokens=limit, min_new_tokens=min(sampling.min_new_tokens, limit), n_samples_per_prompt=1,
-            seed=derive_seed(self.seed, next(self._calls)),
+            seed=turn_seed(self.seed, next(self._calls)),
         )  # fmt: skip
         completion: Completion = await self._wait(lambda: service.generate(ids, turn, watcher))
         self.outgrew_context = completion.finish_reason == "length" and limit < sampling.max_new_tokens

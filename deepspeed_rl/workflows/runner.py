@@ -16,7 +16,7 @@ from ..rewards.scorer import RewardError
 from ..rollout.base import SamplingConfig
 from ..rollout.server import EngineServer
 from ..rollout.streaming import StreamingEngine
-from ..seeds import derive_seed
+from ..seeds import derive_seed, episode_seed
 from ..threads import CLOSING_SECONDS, LoopThread, Strand, is_async
 from .clients import AuxiliarySettings, Clients
 from .environment import EnvWorkflow
@@ -52,18 +52,21 @@ def _reward_those_that_gave_up(episodes: list[list[Experience]]) -> None:
 class WorkflowRunner:
     """`engine` comes from `build_rollout`. An auxiliary model is another engine, or {"base_url": ..., "model": ...}.
 
-    `timeout` bounds a run's own seconds: waiting for the model does not count.
+    `timeout` bounds a run's own seconds: waiting for the model does not count. `eval_sampling` replaces `sampling`
+    for tasks with `is_eval`.
     """
 
     def __init__(
         self, engine: Any, sampling: SamplingConfig | None = None, *, timeout: float | None = TIMEOUT_SECONDS,
-        auxiliary_models: Mapping[str, Any] | None = None,
+        auxiliary_models: Mapping[str, Any] | None = None, eval_sampling: SamplingConfig | None = None,
     ) -> None:  # fmt: skip
         self.server = EngineServer(engine) if isinstance(engine, StreamingEngine) else engine
         self.timeout = timeout
         self.counts: Counter[str] = Counter()  # of tasks: "ok" and "failed"
         self._model = Model(self.server, sampling or SamplingConfig(256))
-        self._model.sampling.check()
+        self._eval_model = Model(self.server, eval_sampling) if eval_sampling else self._model
+        for model in self._model, self._eval_model:
+            model.sampling.check()
         self._clients = Clients({name: self._auxiliary(each) for name, each in (auxiliary_models or {}).items()})
         self._spare: dict[type, list[tuple[dict[str, Any], Workflow, Strand]]] = {}
         self._environments: set[EnvWorkflow] = set()
@@ -175,8 +178,8 @@ class WorkflowRunner:
     async def _run(self, task: Task, runs: range) -> list[list[Experience]]:
         """One call of the workflow, and an episode for each of `runs`."""
         clock, version = Clock(), self.server.version
-        seeds = (derive_seed(task.seed or 0, run) for run in runs)
-        handles = [ModelHandle(self._model, seed, clock, self._clients, task.chat_template_args) for seed in seeds]
+        model, seeds = self._eval_model if task.is_eval else self._model, (episode_seed(task.seed, run) for run in runs)
+        handles = [ModelHandle(model, seed, clock, self._clients, task.chat_template_args) for seed in seeds]
         handles[0].repeats = handles
         work = asyncio.ensure_future(self._call_workflow(task.own_copy(), handles[0]))
         try:

@@ -14,6 +14,9 @@ class Transcript:
         self._tokenizer = tokenizer
         self._sequences: list[Experience] = []
         self._turns: list[int] = []  # the sequence of each turn
+        self._places: dict[
+            int | None, tuple[Experience, int]
+        ] = {}  # by a call's seed: its sequence, and its turn there
         self._known: list[tuple[str, list[int], int]] = []  # a text, and the start of a list that holds its tokens
 
     @property
@@ -42,6 +45,7 @@ class Transcript:
             self._sequences.append(Experience([]))
         sequence = self._sequences[-1]
         self._turns.append(len(self._sequences) - 1)
+        self._places[completion.sampling.seed] = sequence, len(sequence.turn_lengths)
         sequence.action_mask += [False] * (len(prompt) - len(sequence.tokens)) + [True] * len(reply)
         sequence.tokens += prompt[len(sequence.tokens) :] + reply
         sequence.logprobs += completion.logprobs
@@ -49,6 +53,11 @@ class Transcript:
         sequence.turn_lengths.append(len(reply))
         sequence.finish_reason = completion.finish_reason or "interrupted"
         return sequence
+
+    def note_tool_calls(self, completion: Completion, calls: list[dict[str, Any]]) -> None:
+        sequence, turn = self._places[completion.sampling.seed]
+        if calls:
+            sequence.info["tool_calls"] = sequence.info.get("tool_calls", {}) | {turn: calls}
 
     def remember(self, completion: Completion, tokens: list[int], prompt: str, reply: str, eos: str) -> None:
         """Says which texts stand for the start of `tokens`, which hold the completion's prompt and reply."""

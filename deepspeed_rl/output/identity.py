@@ -1,0 +1,46 @@
+"""Tells a run that is being resumed from another run in the same folder."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+# A checkpoint means nothing without these. All other settings may change when a run resumes.
+FIXED = re.compile(
+    r"rl\.(algorithm\b.*|lora(?!\.merge)\b.*|seed|prompts_per_step)"
+    r"|rl\.(sources\.\d+\.)?(name|weight|env|env\.id|workflow|data\.shuffle)|rl\.sources"
+    r"|the (rows|rewards) of .*|optimizer\.type|precision"
+    r"|zero_optimization\.(stage|offload_optimizer\.device|cpu_offload|sub_group_size)"
+)
+WITHOUT_EFFECT = re.compile(r"rl\.(output_dir|steps|report\..*)")  # on what a step does
+SHAPE_ROLLOUTS = re.compile(
+    r"rl\.(max_staleness|sampling\..*|(sources\.\d+\.)?(reward|data|env|workflow_args|tools).*)"
+)
+
+
+def flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Dotted keys. A section has an entry of its own too, so that its coming or going is a change."""
+    if dataclasses.is_dataclass(value):
+        yield key, "set"
+        for field in dataclasses.fields(value):
+            yield from flatten(getattr(value, field.name), f"{key}.{field.name}")
+    elif key == "rl.sources":
+        yield key, len(value)
+        for index, source in enumerate(value):
+            yield from flatten(source, f"{key}.{index}")
+    elif isinstance(value, dict) and not key.startswith("rl"):
+        for name, each in value.items():
+            yield from flatten(each, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, json.loads(json.dumps(value, default=dataclasses.asdict))
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """An `rl` key that one side lacks comes from another version, or lies in a section that has changed itself."""
+    keys = [key for key in {**before, **now} if not key.startswith("rl") or (key in before and key in now)]
+    return {
+        key: f"{key} was {json.dumps(before.get(key)):.80} and is now {json.dumps(now.get(key)):.80}"
+        for key in keys
+        if before.get(key) != now.get(key) and not WITHOUT_EFFECT.fullmatch(key)
+    }

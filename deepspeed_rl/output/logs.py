@@ -1,0 +1,60 @@
+"""A JSON Lines file whose rows begin with their step, and come in its order."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from . import files
+
+
+class StepLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._spans: dict[int, tuple[int, int]] = {}  # of each step, in bytes
+
+    @property
+    def steps(self) -> list[int]:
+        return list(self._spans)
+
+    def scan(self) -> None:
+        """Finds the steps, up to a line that a crash has torn."""
+        self._spans, end = {}, 0
+        with open(self.path if self.path.exists() else os.devnull, "rb") as file:
+            for line in file:
+                if not line.endswith(b"\n") or b"\0" in line:
+                    break
+                if not (head := re.match(rb'\{"step": ?(\d+)[,}]', line)):
+                    raise InputError(f"{self.path} has a line that no run wrote: {line[:60]!r}. Remove it.")
+                self._note(int(head[1]), end, end := end + len(line))
+
+    def rewind(self, step: int) -> None:
+        """Keeps the steps before this one."""
+        self._spans = {each: span for each, span in self._spans.items() if each < step}
+        with files.writing(self.path), self.path.open("ab") as file:
+            file.truncate(max((end for _, end in self._spans.values()), default=0))
+
+    def append(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
+        data = "".join(json.dumps({"step": step} | dict(row), default=str) + "\n" for row in rows).encode()
+        with files.writing(self.path), self.path.open("ab") as file:
+            start = file.tell()
+            file.write(data)
+        if data:
+            self._note(step, start, start + len(data))
+
+    def read(self, steps: Iterable[int]) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = []
+        for start, end in (self._spans[step] for step in steps if step in self._spans):
+            with self.path.open("rb") as file:
+                file.seek(start)
+                try:
+                    rows += map(json.loads, file.read(end - start).splitlines())
+                except ValueError as error:
+                    raise InputError(f"{self.path} is damaged after byte {start}: {error}. Mend that line.") from None
+        return rows
+
+    def _note(self, step: int, start: int, end: int) -> None:
+        self._spans[step] = self._spans.get(step, (start,))[0], end

@@ -1,0 +1,122 @@
+"""report.html: one file, without scripts. The template escapes every value, and the page's policy allows no more."""
+
+import functools
+import itertools
+import json
+import math
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from ..errors import printable
+from .charts import Chart, chart
+from .logs import StepLog
+
+SHOWN_STEPS, SHOWN_GROUPS, SHOWN_SAMPLES, SHOWN_CHARACTERS, SHOWN_CURVES = 5, 4, 16, 6000, 6
+CHARTS = {
+    "Reward": r"reward/(?!timeouts)[^/]+|source/[^/]+/reward",
+    "Evaluation": r"eval/(.+/)?reward|eval/pass@\d+",
+    "Response length": r"response/length",
+    "Entropy": r"entropy",
+    "KL": r"kl|kl/teacher",
+    "Sampler gap": r"logprob_gap",
+    "Gradient norm": r"(value/)?grad_norm",
+    "Wasted samples": r"response/truncated|groups/no_signal",
+    "Seconds a step": r"time/(step|rollout|train)",
+}
+WHY_EMPTY = {
+    "Evaluation": "Set rl.data.eval to evaluate.",
+    "KL": "Without rl.algorithm.kl_coef there is no reference model.",
+}
+PHASES = {"rollout": "time/rollout", "update": "time/train", "evaluation": "time/eval", "checkpoints": "time/save"}
+
+Rows = Sequence[Mapping[str, float]]
+
+
+class Episode(NamedTuple):
+    reward: float | None
+    finish_reason: str
+    turns: list[dict[str, Any]]
+
+
+class Group(NamedTuple):
+    source: str | None
+    prompt: str
+    answer: Any
+    episodes: list[Episode]
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
+    return f"{seconds / size:,.1f} {unit}"
+
+
+def _shortened(value: Any) -> str:
+    text = printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    half, cut = SHOWN_CHARACTERS // 2, len(text) - SHOWN_CHARACTERS
+    return f"{text[:half]}\n[{cut:,} more characters in samples.jsonl]\n{text[-half:]}" if cut > 0 else text
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None or math.isnan(value) else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"text": _shortened, "number": _number, "duration": _duration}
+    return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
+
+
+def _charts(history: Rows) -> list[Chart]:
+    keys = list(dict.fromkeys(itertools.chain.from_iterable(history)))
+    if sum(bool(re.fullmatch(r"reward/(?!timeouts|mean)[^/]+", key)) for key in keys) == 1:  # it is the mean
+        keys = [key for key in keys if key == "reward/mean" or not key.startswith("reward/")]
+    return [
+        chart(title, sorted((key for key in keys if re.fullmatch(pattern, key)), key=_rank)[:SHOWN_CURVES], history)
+        for title, pattern in CHARTS.items()
+    ]
+
+
+def _rank(key: str) -> tuple[bool, int]:
+    return key not in ("reward/mean", "eval/reward"), key.count("/")
+
+
+def _groups(rows: list[dict[str, Any]]) -> list[Group]:
+    groups = []
+    for _, members in itertools.islice(itertools.groupby(rows, lambda row: row["task"]), SHOWN_GROUPS):
+        episodes, sequences = [], list(members)
+        for _, parts in itertools.islice(itertools.groupby(sequences, lambda row: row["run"]), SHOWN_SAMPLES):
+            own = list(parts)
+            rewards = [row["reward"] for row in own if row["reward"] is not None]
+            turns = [dict(turn) for row in own for turn in row.get("turns") or [{"reply": row["completion"]}]]
+            episodes.append(Episode(sum(rewards) if rewards else None, own[-1]["finish_reason"], turns))
+        prompt = sequences[0]["prompt"]
+        if len(starts := {episode.turns[0].get("context") for episode in episodes}) == 1:  # it is shown once
+            prompt = starts.pop() or prompt
+            for episode in episodes:
+                episode.turns[0].pop("context", None)
+        if not isinstance(prompt, str):
+            prompt = "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in prompt)
+        groups.append(Group(sequences[0].get("source"), prompt, sequences[0]["answer"], episodes))
+    return groups
+
+
+def render(
+    history: Rows, samples: StepLog, chosen: Sequence[int], config: Mapping[str, Any], status: str,
+    warnings: Sequence[str],
+) -> str:  # fmt: skip
+    logged = samples.steps
+    spread = {logged[round(i * (len(logged) - 1) / (SHOWN_STEPS - 1))] for i in range(SHOWN_STEPS) if logged}
+    times = {name: sum(row.get(key, 0) for row in history) for name, key in (PHASES | {"flips": "time/flip"}).items()}
+    times["rollout"] -= times["flips"]
+    return _template().render(
+        rl=config["rl"], config=json.dumps(config, indent=2), status=status, warnings=warnings,
+        written=time.strftime("%Y-%m-%d %H:%M:%S %Z"), latest={k: v for row in history for k, v in row.items()},
+        charts=_charts(history), why_empty=WHY_EMPTY, times={name: each for name, each in times.items() if each > 0},
+        steps={step: _groups(samples.read([step])) for step in sorted(set(chosen) & set(logged) or spread)},
+    )  # fmt: skip

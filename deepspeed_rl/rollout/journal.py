@@ -1,0 +1,60 @@
+"""Remembers the replies of unfinished episodes, so that a checkpoint can hold them.
+
+No workflow is saved. It runs again, and a call that it has made before gets the tokens that were sampled then. Where
+its environment answers otherwise this time, the prompt differs, and sampling starts anew.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..seeds import derive_seed, turn_seed
+from .base import Completion, SamplingConfig
+from .streaming import StreamingEngine
+
+SAVED_FIELDS = ("generated_ids", "logprobs", "versions", "finish_reason")
+
+
+def _request(completion: Completion) -> int:
+    return derive_seed(*completion.prompt_ids, completion.sampling.max_new_tokens, *completion.sampling.stop)
+
+
+class Journal:
+    """A call is known by its seed."""
+
+    def __init__(self) -> None:
+        self._calls: dict[int, Completion | dict[str, Any]] = {}
+
+    def submit(self, engine: StreamingEngine, prompt_ids: Sequence[int], sampling: SamplingConfig) -> Completion:
+        """The completion may have ended already."""
+        completion = engine.submit(prompt_ids, sampling)
+        seed = completion.sampling.seed or 0
+        saved, self._calls[seed] = self._calls.get(seed), completion
+        if isinstance(saved, dict) and saved["request"] == _request(completion):
+            engine.interrupt(completion)
+            vars(completion).update({name: saved[name] for name in SAVED_FIELDS})
+            if completion.finish_reason in (None, "interrupted"):
+                completion.finish_reason = "interrupted"
+                engine.resume(completion)
+        return completion
+
+    def keep_only(self, episode_seeds: Iterable[int]) -> None:
+        self._calls = {seed: self._calls[seed] for seed in self._seeds(episode_seeds)}
+
+    def export(self, episode_seeds: Iterable[int]) -> dict[int, dict[str, Any]]:
+        calls = {seed: self._calls[seed] for seed in self._seeds(episode_seeds)}
+        return {
+            seed: c
+            if isinstance(c, dict)
+            else {name: getattr(c, name) for name in SAVED_FIELDS} | {"request": _request(c)}
+            for seed, c in calls.items()
+        }
+
+    def load(self, calls: dict[int, dict[str, Any]]) -> None:
+        self._calls |= calls
+
+    def _seeds(self, episode_seeds: Iterable[int]) -> Iterable[int]:
+        for episode in episode_seeds:
+            yield from itertools.takewhile(
+                self._calls.__contains__, (turn_seed(episode, i) for i in itertools.count(1))
+            )

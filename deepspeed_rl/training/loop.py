@@ -1,0 +1,179 @@
+"""The training loop."""
+
+import logging
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+
+from ..errors import InputError
+from ..output.folder import Found, RunFolder
+from ..output.recorder import Recorder
+from . import memory, ranks, resume
+from .callbacks import Callbacks, RunState
+from .engine import keep_freed_memory
+from .job import Job
+from .metrics import eval_metrics, samples, step_metrics
+from .models import Models
+from .rollouts import start_rollouts
+from .update import Updater
+from .watch import Stopped, Watch
+
+logger = logging.getLogger(__name__)
+
+
+def train(job: Job, callbacks: Callbacks, watch: Watch, stack: ExitStack) -> list[dict[str, float]]:
+    rl, folder = job.config.rl, job.run_folder()
+    job.check_trainable()
+    found = ranks.on_first(lambda: folder.open(job.identity, rl.steps, stack))
+    if found.is_finished:
+        logger.info("This run has finished, and its model is in %s. Raise rl.steps to continue it.", folder.final)
+        if isinstance(job.model, str) or not found.checkpoint:  # a model that was passed in still gets the weights
+            recorder = Recorder(folder, job.resolved_config(), job.precision, found.history)
+            recorder.status = "finished"
+            ranks.on_first(recorder.write_report)
+            return found.history
+    return Loop(job, folder, found, callbacks, watch, stack).run()
+
+
+class Loop:
+    """Every rank runs it, and takes the same branches."""
+
+    def __init__(
+        self, job: Job, folder: RunFolder, found: Found, callbacks: Callbacks, watch: Watch, stack: ExitStack
+    ) -> None:
+        self._job, self._rl, self._folder, self._callbacks, self._watch = job, job.config.rl, folder, callbacks, watch
+        if self._rl.checkpoint.keep:
+            resume.check_shared(folder.path)
+        logger.info("%s", job.describe(examples=0))
+        budget = self._plan_memory(found)
+        with memory.explaining("loading"):
+            self._models = Models(job)
+            resume.check_weights(found, self._models, folder.path)
+            models = self._models
+            self._rollout, self._collector = start_rollouts(job, models.policy, models.rollout_class, watch, stack)
+            self._update = Updater(models, job.algorithm, job.batching, budget)
+            self._checkpointer = resume.Checkpointer(job, folder, models, self._collector, self._update)
+            self._state, self._last_step = RunState(dist.get_rank()), self._rl.steps
+            self._history: list[dict[str, float]] = []
+            if found.checkpoint:
+                self._resume(found)
+        stack.enter_context(watch.catching_signals())
+        self._recorder = None
+        if self._state.rank == 0:
+            config = job.resolved_config()
+            folder.begin(self._state.step, config, job.identity, found.start_weights or models.start_weights)
+            self._recorder = stack.enter_context(Recorder(folder, config, job.precision, self._history))
+
+    def run(self) -> list[dict[str, float]]:
+        """A resumed run begins with the end of its checkpoint's step, which a crash or a signal may have cut short."""
+        state = self._state
+        try:
+            is_last = (state.step or self._job.evaluates) and self._conclude()
+            while not is_last:
+                self._randomness = resume.random_state(self._job.device)
+                self._watch.stop_if_asked()
+                self._train()
+                is_last = self._conclude()
+            ranks.on_first(
+                lambda: self._folder.mark_final(state.step, max(state.step, self._last_step, self._rl.steps))
+            )
+            status, message = "finished", f"The trained model is in {self._folder.final}"
+        except Stopped:
+            self._checkpointer.save(self._history or [{"step": 0}], self._randomness, is_last=False)
+            self._watch.has_stopped, saved = True, self._checkpointer.step
+            status = "stopped"
+            message = f"Stopped. The same command {f'resumes after step {saved}' if saved else 'starts again'}."
+        if self._recorder:
+            self._recorder.finish(status, message)
+        return self._history
+
+    def _train(self) -> None:
+        job, state, version = self._job, self._state, self._state.step
+        start, work_before = ranks.now(), self._rollout.stats.copy()
+        with memory.explaining("decoding"):
+            groups, dropped = self._collector.next_step()
+        collected, work = ranks.now(), ranks.exchange([self._rollout.stats - work_before])
+        experiences = [experience for group in groups for episode in group.episodes for experience in episode]
+        state.step += 1
+        state.metrics = {"step": state.step, **step_metrics(groups, dropped, job.sources, version)}
+        self._callbacks.call("on_rollout", state, experiences)
+        with memory.explaining("training", self._update.token_budget):
+            state.metrics |= self._update([group.episodes for group in groups], version)
+        self._rollout.sync_weights(state.step)
+        if self._rl.memory_limit_gb and job.device.type == "cuda":  # the KV cache lies outside torch's allocator
+            torch.cuda.empty_cache()
+        end = ranks.now()
+        state.metrics |= {
+            "time/step": end - start,
+            "time/rollout": collected - start,
+            "time/train": end - collected,
+            "time/flip": self._collector.flip_seconds,
+            "rollout/tokens_per_s": sum(len(e.logprobs) for e in experiences) / (collected - start),
+            "rollout/decode_steps": max(each["decode_steps"] for each in work),
+            "rollout/prefill_tokens": sum(each["prefill_tokens"] for each in work),
+        }
+        self._callbacks.call("on_step", state)
+        if state.rank == 0:
+            rows = samples(groups[: self._rl.logged_groups], job.sources, job.vocabulary)
+            self._folder.samples.append(state.step, rows)
+
+    def _conclude(self) -> bool:
+        """Evaluates, saves and logs the step, as far as that is due. Returns whether it is the last."""
+        state, checkpointer = self._state, self._checkpointer
+        is_new = not state.step or state.step > checkpointer.step
+        try:
+            self._update.check_skipped(self._rl.max_skipped_updates)
+            self._randomness, is_last = resume.random_state(self._job.device), self._is_last()
+            is_due = self._job.evaluates and (is_last or state.step % self._rl.eval.every == 0)
+            if is_due and "time/eval" not in state.metrics:
+                self._evaluate()
+                self._randomness, is_last, is_new = resume.random_state(self._job.device), self._is_last(), True
+            rows, start = [*self._history, state.metrics], ranks.now()
+            if (is_last or checkpointer.is_due(rows)) and checkpointer.save(rows, self._randomness, is_last):
+                state.metrics["time/save"] = ranks.now() - start
+            if is_last:
+                self._models.save(self._folder.final)
+                self._callbacks.call("on_save", state, self._folder.final)
+            return is_last
+        finally:
+            self._history.append(state.metrics)
+            if self._recorder:
+                self._recorder.log(state.metrics, is_new)
+
+    def _evaluate(self) -> None:
+        start, state = ranks.now(), self._state
+        with memory.explaining("decoding"):
+            groups = self._collector.evaluate()
+        state.metrics |= eval_metrics(groups, self._job.sources, self._rl.eval) | {"time/eval": ranks.now() - start}
+        self._callbacks.call("on_evaluation", state)
+        if self._rl.checkpoint.best and state.step and self._rl.checkpoint.best not in state.metrics:
+            raise InputError(f"rl.checkpoint.best names no metric. Choose from: {', '.join(map(repr, state.metrics))}.")
+
+    def _is_last(self) -> bool:
+        return any(ranks.exchange([self._state.should_stop or self._state.step >= self._rl.steps]))
+
+    def _plan_memory(self, found: Found) -> int:
+        """Returns the token budget. A resumed run keeps its own while that fits: another would change the rounding."""
+        rl, device = self._rl, self._job.device
+        plan = memory.MemoryPlan(self._job, dist.get_world_size())
+        usual = found.checkpoint.manifest["token_budget"] if found.checkpoint else memory.MOST_TOKENS[device.type]
+        budget = rl.micro_batch_tokens or min(usual, *ranks.exchange([plan.affordable_tokens]))
+        logger.info("%s", plan.describe(budget))
+        plan.check()
+        if device.type == "cpu":
+            keep_freed_memory()
+        if rl.memory_limit_gb:
+            self._job.rollout_config.kv_cache_tokens = plan.kv_tokens
+            memory.limit_allocator(device, plan.at_hand)
+        return budget
+
+    def _resume(self, found: Found) -> None:
+        assert found.checkpoint
+        state, (step, _, manifest) = self._state, found.checkpoint
+        self._checkpointer.restore(found.checkpoint)
+        self._rollout.sync_weights(step)
+        self._history = [row for row in found.history if row["step"] < step]
+        state.step, state.metrics = step, next((r for r in found.history if r["step"] == step), manifest["metrics"])
+        self._last_step = manifest["last_of"] or 0
+        state.should_stop = self._rl.steps <= self._last_step

@@ -1,0 +1,131 @@
+"""Everything that a run needs to go on, into a checkpoint and back. All ranks call these together."""
+
+import logging
+import pickle
+import random
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..errors import InputError
+from ..output import files, identity
+from ..output.checkpoints import Checkpoint
+from ..output.folder import ELSEWHERE, Found, RunFolder
+from . import ranks
+from .collector import Collector
+from .engine_state import load_engine, save_engine
+from .job import Job
+from .models import Models
+from .update import Updater
+
+logger = logging.getLogger(__name__)
+
+
+def check_shared(folder: Path) -> None:
+    probe = folder / ranks.on_first(lambda: f".{uuid.uuid4().hex}.partial")
+    ranks.on_first(probe.touch)
+    seen = ranks.exchange([probe.exists()])
+    ranks.on_first(probe.unlink)
+    if not all(seen):
+        raise InputError(
+            f"Rank {seen.index(False)} does not see the first rank's {folder}. Put rl.output_dir on a file system that "
+            "all machines share, or set rl.checkpoint.keep to 0."
+        )
+
+
+def check_weights(found: Found, models: Models, folder: Path) -> None:
+    """A model that was trained in place may come back as it is, unless the run needs it as it was."""
+    known = [found.start_weights]
+    if found.checkpoint and not models.needs_start_weights:
+        known.append(found.checkpoint.manifest["weights"])
+    if found.start_weights and models.start_weights not in known:
+        raise InputError(f"{folder} already holds a run that started from other weights than this model's. {ELSEWHERE}")
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """Sampling needs none of it. Users' code may."""
+    kind, key, *rest = np.random.get_state()
+    state = {"python": random.getstate(), "numpy": (kind, np.asarray(key).tolist(), *rest)}
+    generators = {"cpu": torch.get_rng_state()} | (
+        {"cuda": torch.cuda.get_rng_state()} if device.type == "cuda" else {}
+    )
+    return state | {name: each.numpy().tobytes() for name, each in generators.items()}
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(torch.tensor(list(state["cpu"]), dtype=torch.uint8))
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(torch.tensor(list(state["cuda"]), dtype=torch.uint8))
+
+
+class Checkpointer:
+    def __init__(self, job: Job, folder: RunFolder, models: Models, collector: Collector, updater: Updater) -> None:
+        self._job, self._folder, self._models = job, folder, models
+        self._collector, self._updater = collector, updater
+        self.step = 0  # of the latest checkpoint
+
+    def is_due(self, rows: Sequence[dict[str, float]]) -> bool:
+        """After the last of these rows. An evaluation that beats all that are kept is worth one too."""
+        checkpoints, step, every = self._folder.checkpoints, int(rows[-1]["step"]), self._job.config.rl.checkpoint.every
+        if every and step % every == 0:
+            return True
+        return "time/eval" in rows[-1] and ranks.on_first(
+            lambda: checkpoints.best(rows, [*checkpoints.steps(), step]) == step
+        )
+
+    def save(self, rows: Sequence[dict[str, float]], randomness: dict[str, Any], is_last: bool) -> bool:
+        """Of the step of the last row. Returns whether there was anything to do."""
+        rl, checkpoints, step = self._job.config.rl, self._folder.checkpoints, int(rows[-1]["step"])
+        if not rl.checkpoint.keep or step == self.step:
+            return False
+        with files.writing(checkpoints.path(step)):
+            ranks.on_first(lambda: checkpoints.begin(step))
+            path = files.partial(checkpoints.path(step))
+            (path / "groups").mkdir(exist_ok=True)
+            for index, data in self._collector.unfinished_groups():
+                (path / "groups" / f"{index}.pkl").write_bytes(data)
+                files.sync(path / "groups" / f"{index}.pkl")
+            for name, engine in self._models.trained.items():
+                save_engine(engine, path / name)
+            for own in path.glob(f"*/*zero_pp_rank_{dist.get_rank()}_*"):  # only its writer can flush a remote file
+                files.sync(own)
+            every_randomness = ranks.exchange([randomness])
+            if dist.get_rank() == 0:
+                (path / "random.pkl").write_bytes(pickle.dumps(every_randomness))
+                self._folder.sync()
+                manifest = {
+                    "ranks": dist.get_world_size(),
+                    "last_of": rl.steps if is_last else None,
+                    "metrics": rows[-1],
+                    "weights": self._models.weights(),
+                    "token_budget": self._updater.token_budget,
+                    "skipped_in_a_row": self._updater.skipped_in_a_row,
+                    "tasks": self._collector.place(),
+                    "settings": self._job.identity,
+                }
+                checkpoints.commit(step, manifest, rows)
+        ranks.exchange([])
+        self.step = step
+        return True
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        manifest, path, job = checkpoint.manifest, checkpoint.path, self._job
+        for name, engine in self._models.trained.items():
+            load_engine(engine, path / name, manifest["ranks"])
+        self._updater.skipped_in_a_row = manifest["skipped_in_a_row"]
+        changes = identity.changes(manifest["settings"], job.identity)
+        is_outdated = any(map(identity.SHAPE_ROLLOUTS.fullmatch, changes))
+        groups = {} if is_outdated else {int(each.stem): each for each in path.glob("groups/*.pkl")}
+        self._collector.restore(manifest["tasks"], {index: each.read_bytes for index, each in groups.items()})
+        states = pickle.loads((path / "random.pkl").read_bytes())
+        if dist.get_rank() < len(states):
+            _set_random_state(states[dist.get_rank()], job.device)
+        self.step = checkpoint.step
+        logger.info("Resumed after step %d, from %s", checkpoint.step, path)

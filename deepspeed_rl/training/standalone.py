@@ -1,0 +1,95 @@
+"""Evaluation and export, which need a checkpoint's weights and no optimizer."""
+
+import dataclasses
+import logging
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import InputError, printable
+from ..model import lora
+from ..model.loading import fingerprint
+from ..output import identity
+from ..output.checkpoints import Checkpoint
+from ..output.folder import RunFolder
+from . import memory, ranks
+from .callbacks import Callbacks, RunState
+from .engine_state import trained_weights
+from .job import Job
+from .metrics import eval_metrics, samples
+from .models import choose_rollout, load_for, write_model
+from .rollouts import start_rollouts
+from .watch import Watch
+
+logger = logging.getLogger(__name__)
+
+
+def _choose(job: Job, folder: RunFolder, name: int | str | None) -> Checkpoint | None:
+    if name is None:
+        record = folder.record()
+        is_its_model = record and isinstance(job.model, str) and record["settings"]["rl.model"] == job.given_model
+        name = "last" if is_its_model and (folder.checkpoints.steps() or folder.final.exists()) else 0
+    return None if str(name) == "0" else folder.checkpoints.choose(name, folder.history())
+
+
+def _load(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, device: torch.device) -> tuple[Any, Any]:
+    """The model, and it or peft's wrapper of it."""
+    settings, model = job.config.rl.lora, load_for(job, job.model)
+    if checkpoint:
+        changes = identity.changes(checkpoint.manifest["settings"], job.identity)
+        wrong = [text for key, text in changes.items() if key.startswith("rl.lora") and identity.FIXED.fullmatch(key)]
+        known = [(folder.record() or {}).get("start_weights"), not settings and checkpoint.manifest["weights"]]
+        if wrong or fingerprint(model) not in known:
+            reason = "; ".join(wrong) or "its run started from other weights"
+            raise InputError(f"{checkpoint.path} does not belong to this config: {reason}.")
+    holder = model
+    if settings and (checkpoint or settings.adapter):
+        holder = lora.add_adapter(model, settings, settings.adapter and job.model_path(settings.adapter), False)
+    if checkpoint:
+        weights = trained_weights(checkpoint.path / "policy")
+        own = {name.removeprefix("model."): each for name, each in weights.items() if name.startswith("model.")}
+        model.load_state_dict(own, strict=False)
+    return model.to(device), holder
+
+
+def export(job: Job, name: int | str) -> Path:
+    folder = job.run_folder()
+    checkpoint = folder.checkpoints.choose(name, folder.history())
+    _, holder = _load(job, folder, checkpoint, torch.device("cpu"))
+    write_model(job, holder, target := folder.path / "exports" / checkpoint.path.name)
+    logger.info("The model of step %d is in %s", checkpoint.step, target)
+    return target
+
+
+def evaluate(
+    job: Job, name: int | str | None, callbacks: Callbacks, watch: Watch, stack: ExitStack
+) -> dict[str, float]:
+    rl, folder, state = job.config.rl, job.run_folder(), RunState(dist.get_rank())
+    if not job.evaluates:
+        raise InputError("There is nothing to evaluate on. Set rl.data.eval, or rl.env.eval_episodes.")
+    checkpoint = ranks.on_first(lambda: _choose(job, folder, name))
+    weights, state.step = (str(checkpoint.path), checkpoint.step) if checkpoint else (job.model_name, 0)
+    logger.info("Evaluating %s", weights or "the model")
+    with memory.explaining("loading"):
+        model, _ = _load(job, folder, checkpoint, job.device)
+        _, collector = start_rollouts(job, model, choose_rollout(job, model)[0], watch, stack)
+    start = ranks.now()
+    with memory.explaining("decoding"):
+        groups = collector.evaluate()
+    state.metrics = eval_metrics(groups, job.sources, rl.eval) | {"time/eval": ranks.now() - start}
+    callbacks.call("on_evaluation", state)
+    if state.rank == 0:
+        result = {"step": state.step, "weights": weights, "sampling": dataclasses.asdict(rl.eval_sampling)}
+        metrics = {key: value if math.isfinite(value) else None for key, value in state.metrics.items()}
+        place = folder.log_evaluation(result | metrics, samples(groups, job.sources, job.vocabulary))
+        logger.info("The result and its samples are in %s", place)
+    return state.metrics
+
+
+def table(metrics: dict[str, float]) -> str:
+    width = max(map(len, metrics))
+    return "\n".join(printable(f"{key:<{width}}  {value:.4g}") for key, value in sorted(metrics.items()))

@@ -1,0 +1,127 @@
+"""Starts ranks as a launcher would, but in a moment: they fork from a process that has done the imports."""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import tiny
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["deepspeed_rl.training.trainer", "deepspeed_rl.cli", "transformers.models.llama.modeling_llama", "peft"]
+)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def command_line(*arguments):
+    from deepspeed_rl.cli import main
+
+    main(list(map(str, arguments)))
+
+
+def train_each(configs):
+    from deepspeed_rl import Trainer
+
+    for config in configs:
+        Trainer(config).train()
+
+
+def _rank(function, arguments, environment, log):
+    os.environ.update(environment)
+    with open(log, "a") as file:
+        for stream in 1, 2:
+            os.dup2(file.fileno(), stream)
+    function(*arguments)
+
+
+class Ranks:
+    """Nothing watches over them, as between machines. Leaving the `with` kills those that are left."""
+
+    def __init__(self, count, function, *arguments, **environment):
+        os.environ["DS_ACCELERATOR"], before = "cpu", os.environ.get("DS_ACCELERATOR")  # read by the imports
+        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | environment
+        self.processes = [
+            CONTEXT.Process(
+                target=_rank,
+                args=(function, arguments, shared | {"RANK": str(i), "LOCAL_RANK": str(i)}, self._log.name),
+            )
+            for i in range(count)
+        ]
+        for process in self.processes:
+            process.start()
+        os.environ.update(DS_ACCELERATOR=before) if before else os.environ.pop("DS_ACCELERATOR")
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def is_running(self):
+        return any(process.is_alive() for process in self.processes)
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 180
+        while not condition():
+            assert (self.is_running() or condition()) and time.monotonic() < deadline, self.output
+            time.sleep(0.002)
+
+    def wait(self, seconds=300):
+        """Returns the exit codes."""
+        deadline = time.monotonic() + seconds
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        assert not self.is_running(), self.output
+        return [process.exitcode for process in self.processes]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
+
+
+def start(count, config, *arguments, **environment):
+    """The command line."""
+    path = Path(config["rl"]["output_dir"] + ".json")
+    path.write_text(json.dumps(config))
+    return Ranks(count, command_line, "--config", path, *arguments, **environment)
+
+
+def succeed(ranks):
+    with ranks:
+        assert not any(ranks.wait()), ranks.output[-6000:]
+    return ranks.output
+
+
+def train(count, *configs):
+    return succeed(Ranks(count, train_each, configs))
+
+
+def logged_steps(config):
+    path = Path(config["rl"]["output_dir"], "metrics.jsonl")
+    return path.read_text().count('"loss"') if path.exists() else 0
+
+
+def outcome(config):
+    """All that two runs of one config have in common."""
+    folder = Path(config["rl"]["output_dir"])
+    rows = tiny.read_lines(folder / "metrics.jsonl")
+    (weights,) = folder.glob("final/*.safetensors")
+    return {
+        "metrics": [{k: v for k, v in row.items() if not k.startswith("time/") and "_per_s" not in k} for row in rows],
+        "samples": tiny.read_lines(folder / "samples.jsonl"),
+        "weights": hashlib.sha256(weights.read_bytes()).hexdigest(),
+    }
