@@ -2,19 +2,18 @@
 
 import hashlib
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import socket
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import tiny
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["deepspeed_rl.training.trainer", "deepspeed_rl.cli", "transformers.models.llama.modeling_llama", "peft"]
-)
+CONTEXT.set_forkserver_preload(["preloaded"])
 
 
 def free_port():
@@ -36,6 +35,19 @@ def train_each(configs):
         Trainer(config).train()
 
 
+def train_with_graphs(configs):
+    """The decode step runs as stand-in graphs."""
+    import stand_in
+
+    graphs = stand_in.install(setattr)
+    for config in configs:
+        rl = config["rl"]
+        rollout = rl["rollout"] = {"compile": False, "kv_cache_tokens": 4096} | rl.get("rollout", {})
+        graphs.clear()
+        train_each([config])
+        assert bool(graphs) == rollout.get("use_graph_capture", True) or os.environ["RANK"] != "0"  # others may be idle
+
+
 def _rank(function, arguments, environment, log):
     os.environ.update(environment)
     with open(log, "a") as file:
@@ -48,7 +60,8 @@ class Ranks:
     """Nothing watches over them, as between machines. Leaving the `with` kills those that are left."""
 
     def __init__(self, count, function, *arguments, **environment):
-        os.environ["DS_ACCELERATOR"], before = "cpu", os.environ.get("DS_ACCELERATOR")  # read by the imports
+        with mock.patch.dict(os.environ, tiny.environment(), clear=True):
+            multiprocessing.forkserver.ensure_running()
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | environment
         self.processes = [
@@ -60,7 +73,6 @@ class Ranks:
         ]
         for process in self.processes:
             process.start()
-        os.environ.update(DS_ACCELERATOR=before) if before else os.environ.pop("DS_ACCELERATOR")
 
     @property
     def output(self):
@@ -75,7 +87,7 @@ class Ranks:
             assert (self.is_running() or condition()) and time.monotonic() < deadline, self.output
             time.sleep(0.002)
 
-    def wait(self, seconds=300):
+    def wait(self, seconds=600):
         """Returns the exit codes."""
         deadline = time.monotonic() + seconds
         for process in self.processes:
@@ -106,8 +118,8 @@ def succeed(ranks):
     return ranks.output
 
 
-def train(count, *configs):
-    return succeed(Ranks(count, train_each, configs))
+def train(count, *configs, graphs=False):
+    return succeed(Ranks(count, train_with_graphs if graphs else train_each, configs))
 
 
 def logged_steps(config):

@@ -1,12 +1,11 @@
 """Many architectures, tiny and random, against transformers' own `generate` and forward."""
 
-import json
-
 import numpy as np
 import plain_grpo
 import pytest
 import tiny
 import torch
+from ranks import train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
@@ -134,8 +133,7 @@ def test_experts_and_recurrent_layers_train_under_zero_3_on_two_ranks(project, t
         config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
         config["rl"] |= {"model": save(kind, overrides, tmp_path / kind), "micro_batch_tokens": 40, "steps": 2}
         config["rl"]["rollout"] = {"use_graph_capture": False}
-    (tmp_path / "configs.json").write_text(json.dumps(configs))
-    tiny.assert_succeeded(tiny.launch(2, "tests/programs/train_each.py", tmp_path / "configs.json"))
+    train(2, *configs, graphs=True)
     for config in configs:
         plain_grpo.assert_run_matches(config)
 

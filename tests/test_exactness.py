@@ -1,10 +1,9 @@
 """Real launches, in fp32: every ZeRO stage and rank count makes the weight change of plain PyTorch."""
 
-import json
-
 import plain_grpo
 import pytest
 import tiny
+from ranks import train
 
 from deepspeed_rl.config import _override
 
@@ -45,8 +44,7 @@ def runs(project, tmp_path_factory):
                         "{rewards}", str(project / "rewards.py")
                     ),
                 )
-        (folder / "configs.json").write_text(json.dumps([config for (n, _), config in configs.items() if n == ranks]))
-        tiny.assert_succeeded(tiny.launch(ranks, "tests/programs/train_each.py", folder / "configs.json"))
+        train(ranks, *(config for (n, _), config in configs.items() if n == ranks), graphs=True)
     return configs
 
 

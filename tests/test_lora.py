@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import plain_grpo
@@ -6,6 +5,7 @@ import plain_rl
 import pytest
 import tiny
 import torch
+from ranks import train
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.errors import InputError
@@ -41,8 +41,7 @@ def test_every_stage_is_plain_peft_with_the_starting_adapter_as_reference(projec
     merged["rl"] |= {"lora": {"adapter": adapter, "merge": True}, "activation_checkpointing": True}
     in_bf16 |= {"bf16": {"enabled": True}, "activation_checkpointing": {}}
     in_bf16["rl"] |= {"lora": {"r": 4}, "algorithm": {"name": "ppo", "kl_coef": 0.1}}
-    (tmp_path / "configs.json").write_text(json.dumps(configs))
-    tiny.assert_succeeded(tiny.launch(ranks, "tests/programs/train_each.py", tmp_path / "configs.json"))
+    train(ranks, *configs, graphs=True)
 
     for config in exact:
         expected = with_adapter(config, adapter)

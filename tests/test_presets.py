@@ -1,12 +1,12 @@
 """Every preset through the trainer: exact in every stage and on any ranks, and able to learn."""
 
-import json
 from pathlib import Path
 
 import plain_rl
 import pytest
 import tiny
 import torch
+from ranks import train
 
 from deepspeed_rl import Callback, Trainer
 from deepspeed_rl.algorithms.settings import PRESETS
@@ -58,8 +58,7 @@ def test_one_rank_and_one_micro_batch(name, project, tmp_path, teacher):
 
 def test_two_ranks_small_micro_batches_checkpointing_and_offload(project, tmp_path, teacher):
     configs = [case(name, project, tmp_path / name, teacher, 24) for name in CASES]
-    (tmp_path / "configs.json").write_text(json.dumps(configs))
-    tiny.assert_succeeded(tiny.launch(2, "tests/programs/train_each.py", tmp_path / "configs.json"))
+    train(2, *configs, graphs=True)
     for config in configs:
         plain_rl.assert_run_matches(config)
 

@@ -29,7 +29,12 @@ def lasting(project, folder, stage, steps=8, optimizer=ADAM, **rl):
     config = tiny.config(project, folder) | {"optimizer": copy.deepcopy(optimizer), "gradient_clipping": 1.0}
     config["scheduler"] = {"type": "StepLR", "params": {"step_size": 2, "gamma": 0.8}}
     config["zero_optimization"] |= {"stage": stage, "stage3_param_persistence_threshold": 40}
-    config["rl"] |= {"steps": steps, "checkpoint": {"every": 2}, "reward_workers": 0, "rollout": {"kv_cache_tokens": 4096}}
+    config["rl"] |= {
+        "steps": steps,
+        "checkpoint": {"every": 2},
+        "reward_workers": 0,
+        "rollout": {"kv_cache_tokens": 4096},
+    }
     config["rl"] |= rl
     return config
 
@@ -89,7 +94,13 @@ VARIANTS = {
     "a critic and a reference": (3, {"algorithm": {"name": "ppo", "kl_coef": 0.1, "critic": {"warmup_steps": 2}}}),
     "LoRA and a reference": (3, {"lora": {"r": 2}, "algorithm": {"kl_coef": 0.1}}),
     "LoRA in stage 2": (2, {"lora": {"r": 2}}),
-    "dynamic sampling": (2, {"algorithm": {"name": "dapo", "epochs": 2}, "sampling": {"max_new_tokens": 5, "n_samples_per_prompt": 2, "top_k": 2}}),
+    "dynamic sampling": (
+        2,
+        {
+            "algorithm": {"name": "dapo", "epochs": 2},
+            "sampling": {"max_new_tokens": 5, "n_samples_per_prompt": 2, "top_k": 2},
+        },
+    ),
 }
 
 

@@ -1,7 +1,6 @@
 """The bound on staleness, through the trainer: in one process, on several ranks, and on Ray."""
 
 import ipaddress
-import json
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import psutil
 import pytest
 import tiny
 import user_code
+from ranks import train
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.buffer.staleness import Admissions
@@ -80,8 +80,7 @@ def test_on_several_ranks(project, tmp_path, ranks):
     for config in configs:
         config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
         config["rl"]["rollout"] = {"new_tokens_per_chunk": 4}
-    (tmp_path / "configs.json").write_text(json.dumps(configs))
-    tiny.assert_succeeded(tiny.launch(ranks, "tests/programs/train_each.py", tmp_path / "configs.json"))
+    train(ranks, *configs, graphs=True)
     for config in configs:
         assert len({pid for *_, pid in assert_the_bound_holds(config)[1]}) == min(
             ranks, config["rl"].get("max_concurrent_rollouts", 9)

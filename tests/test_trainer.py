@@ -57,7 +57,11 @@ def test_a_finished_run_is_never_overwritten_and_its_config_repeats_it(config, t
     folder = Path(config["rl"]["output_dir"])
 
     def contents():
-        return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*.*") if path.suffix not in ("", ".html")}
+        return {
+            path: (path.read_bytes(), path.stat().st_mtime_ns)
+            for path in folder.rglob("*.*")
+            if path.suffix not in ("", ".html")
+        }
 
     before = contents()
     assert Trainer(config).train() == tiny.read_lines(folder / "metrics.jsonl") and "has finished" in caplog.text

@@ -194,8 +194,7 @@ def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def run(*command, cwd=ROOT, on_cpu=True, **env):
-    """Runs a program of this Python environment, as a user would from a shell."""
+def environment(on_cpu=True, **env):
     inherited = {
         k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "RANK", "LOCAL_RANK", "WORLD_SIZE")
     }
@@ -205,7 +204,12 @@ def run(*command, cwd=ROOT, on_cpu=True, **env):
         | env
     )
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
-    env |= {"DS_ACCELERATOR": "cpu"} if on_cpu else {}
+    return env | ({"DS_ACCELERATOR": "cpu"} if on_cpu else {})
+
+
+def run(*command, cwd=ROOT, **env):
+    """Runs a program of this Python environment, as a user would from a shell."""
+    env = environment(**env)
     return subprocess.run(list(map(str, command)), cwd=cwd, env=env, text=True, capture_output=True, timeout=600)
 
 

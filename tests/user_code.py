@@ -3,6 +3,8 @@
 import asyncio
 import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 
@@ -49,3 +51,40 @@ async def unruly(task, model, log, failures=0.0, longest=0.0, fatal=None):
     finally:
         note("fail" if fails else "end")
     return model.experiences(task.batch_id * 100 + task.task_id + random.random() / 2)  # the reward names the task
+
+
+async def gated(task, model, gate):
+    if task.batch_id == 3 and Path(gate).exists():
+        if not hasattr(gated, str(task.task_id)):
+            setattr(gated, str(task.task_id), child := subprocess.Popen(["sleep", "600"], start_new_session=True))
+            Path(f"{gate}.{child.pid}").touch()
+        await asyncio.sleep(600)
+    await model.generate(task.prompt_ids)
+    return model.experiences()
+
+
+def fails_on_the_second_rank(actions):
+    if os.environ["RANK"] == "1":
+        raise ZeroDivisionError("\x1b[2J")
+    return -actions.logprobs
+
+
+spoiled = sys.modules.setdefault("spoiled", type(sys)("spoiled")).__dict__  # the trainer runs this file again
+
+
+def spoils_step_two(actions):
+    spoiled["calls"] += 1
+    loss = -actions.logprobs * actions.advantages
+    if spoiled["calls"] != 2 or (spoiled["kind"] != "zero" and os.environ["RANK"] == "0"):
+        return loss
+    if spoiled["kind"] == "gradient":
+        return (actions.logprobs - actions.logprobs.detach()).sqrt()
+    return loss * 0 if spoiled["kind"] == "zero" else loss + float("inf")
+
+
+def never_finite(actions):
+    return actions.logprobs * float("nan")
+
+
+def takes_all_memory(actions):
+    return actions.logprobs.new_empty(2**50)

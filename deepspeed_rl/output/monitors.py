@@ -7,19 +7,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from deepspeed.monitor.config import DeepSpeedMonitorConfig, get_monitor_config
+from deepspeed.monitor.config import get_monitor_config
 from deepspeed.monitor.monitor import MonitorMaster
 
-from ..config import check_keys
 from ..plugins import import_extra
 
 BLOCKS = ("tensorboard", "wandb", "csv_monitor", "comet")
 
 
 def check_monitors(config: Mapping[str, Any]) -> None:
-    for name in config.keys() & BLOCKS:
-        check_keys(config[name], DeepSpeedMonitorConfig.model_fields[name].annotation.model_fields, f"{name}.")
-        if name in ("tensorboard", "wandb") and config[name].get("enabled"):
+    for name in "tensorboard", "wandb":
+        if config.get(name, {}).get("enabled"):
             import_extra(name, name, f"The block {name!r}")
 
 

@@ -1,0 +1,16 @@
+"""What takes a rank ten seconds to import. `ranks.py` does it once."""
+
+import importlib
+
+import deepspeed
+
+for name in (
+    "deepspeed_rl.training.trainer",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "transformers.models.llama.modeling_llama",
+    "peft",
+    "pytest",
+    "tiny",
+):
+    importlib.import_module(name)
+deepspeed.ops.__compatible_ops__  # noqa: B018 (the first look probes the compiler)
