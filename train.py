@@ -1,4 +1,4 @@
-"""deepspeed train.py --config ds.json [--set rl.steps=5 ...] [--dry-run]"""
+"""deepspeed train.py --config ds.json [--set rl.steps=5 ...] [--dry-run | --eval-only | --export]"""
 
 from deepspeed_rl.cli import main
 

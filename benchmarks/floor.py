@@ -25,11 +25,21 @@ def measure_device() -> tuple[float, float]:
     return bandwidth, 2 * size**3 / _best_seconds(lambda: torch.mm(a, b, out=out))
 
 
+def _weights(workload: Workload) -> tuple[int, int]:
+    """Of the layers, and of the head."""
+    _, width, inner, layers, heads, kv_heads, vocab, _ = workload.shape
+    return layers * width * (2 * width + 2 * width // heads * kv_heads + 3 * inner), vocab * width
+
+
+def weight_bytes(workload: Workload) -> int:
+    return sum(_weights(workload)) * DTYPE.itemsize
+
+
 def floor(workload: Workload, bandwidth: float, flops: float) -> dict[str, float]:
     """Seconds. A prompt counts once for all its samples, and only responses go through the head."""
-    (_, width, inner, layers, heads, kv_heads, vocab, _), prompt = workload.shape, workload.prompt_tokens
-    kv_width = width // heads * kv_heads
-    trunk, head = layers * width * (2 * width + 2 * kv_width + 3 * inner), vocab * width
+    shape, prompt, (trunk, head) = workload.shape, workload.prompt_tokens, _weights(workload)
+    width, layers = shape.hidden_size, shape.num_hidden_layers
+    kv_width = width // shape.num_attention_heads * shape.num_key_value_heads
     lengths = torch.tensor(workload.lengths(), dtype=torch.float64).view(workload.prompts, workload.samples)
 
     # A forward pass does 2 operations a weight a token, and 4 for each unit of width that a token attends to.

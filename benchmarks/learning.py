@@ -56,7 +56,13 @@ def train(name: str, seed: int, folder: Path) -> None:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = [str(Path(sys.executable).with_name("deepspeed")), "--num_gpus=1", f"--master_port={port}"]
-    overrides = [*RUNS[name], f"rl.seed={seed}", f"rl.output_dir={folder}", "rl.eval.every=1000"]
+    overrides = [
+        *RUNS[name],
+        f"rl.seed={seed}",
+        f"rl.output_dir={folder}",
+        "rl.eval.every=1000",
+        "rl.checkpoint.keep=0",
+    ]
     command = [*launcher, "train.py", "--config", "ds.json", "--set", *overrides]
     subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
     scores = {} if name == "recall" else {"in plain transformers": plain_accuracy(folder / "final")}

@@ -8,9 +8,11 @@ import importlib.util
 import json
 import statistics
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from floor import floor, measure_device
 from workloads import ON_GPU, WORKLOADS, machine, now, print_table, report, run_alone
@@ -44,13 +46,18 @@ def setting(name: str, steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def time_ours(config: dict[str, Any], objects: dict[str, Any], stage: int) -> dict[str, float]:
-    from deepspeed_rl import Trainer
+    from deepspeed_rl import Callback, Trainer
+
+    class Clock(Callback):
+        def on_step(self, state: Any) -> None:
+            state.log({"since launch": time.time() - psutil.Process().create_time()})
 
     config["zero_optimization"]["stage"] = stage
-    _, *steps = Trainer(config, **objects).train()
+    first, *steps = Trainer(config, **objects, callbacks=[Clock()]).train()
     keys = {"step": "time/step", "rollout": "time/rollout", "update": "time/train", "flips": "time/flip"}
     keys |= {"logprob gap": "logprob_gap"}
-    return {name: statistics.fmean(step[key] for step in steps) for name, key in keys.items()}
+    means = {name: statistics.fmean(step[key] for step in steps) for name, key in keys.items()}
+    return means | {"first step ends": first["since launch"]}
 
 
 def time_trl(config: dict[str, Any], objects: dict[str, Any], micro_batch: int) -> dict[str, float]:
@@ -96,6 +103,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--trl-micro-batch", type=int, default=8 if ON_GPU else 16, help="0 leaves TRL out")
     parser.add_argument("--lora", action="store_true", help="ours trains an adapter; TRL and the floor do not")
+    parser.add_argument("--memory-limit-gb", type=float, help="for ours")
     parser.add_argument("--alone", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.alone:
@@ -103,7 +111,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as config["rl"]["output_dir"]:
             if args.alone == "TRL":
                 return report(time_trl(config, objects, args.trl_micro_batch))
-            config["rl"]["lora"] = {"r": 16} if args.lora else None
+            config["rl"] |= {"lora": {"r": 16} if args.lora else None, "memory_limit_gb": args.memory_limit_gb}
             return report(time_ours(config, objects, int(args.alone[-1])))
 
     if args.trl_micro_batch and not all(map(importlib.util.find_spec, ("trl", "datasets"))):

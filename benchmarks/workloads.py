@@ -84,6 +84,7 @@ WORKLOADS = {
     "standard-7b": Workload(QWEN_7B, 32, 8, 256, 512),
     "long-prompt": Workload(QWEN_1_5B, 32, 8, 2048, 128),
     "small-batch": Workload(QWEN_1_5B, 1, 8, 256, 512),
+    "long-response": Workload(QWEN_1_5B, 1, 8, 256, 16384),
     "long-tail": Workload(QWEN_1_5B, 32, 8, 256, 4096, 400),
     "cpu-short": Workload(SMOLLM_135M, 8, 8, 40, 16),
     "cpu": Workload(SMOLLM_135M, 8, 8, 128, 64),
@@ -105,9 +106,10 @@ def machine() -> str:
     return f"{torch.cuda.get_device_name() if ON_GPU else cpu}; {DTYPE}; {packages}"
 
 
-def run_alone(contender: str) -> dict[str, Any]:
-    """Runs this script again with `--alone contender`, so that none inherits another's memory or settings."""
-    result = subprocess.run([sys.executable, *sys.argv, "--alone", contender], stdout=subprocess.PIPE, text=True)
+def run_alone(contender: str, *command: Any) -> dict[str, Any]:
+    """Runs a script, by default this one, with `--alone contender`, so that none inherits another's memory."""
+    arguments = [sys.executable, *map(str, command or sys.argv), "--alone", contender]
+    result = subprocess.run(arguments, stdout=subprocess.PIPE, text=True)
     if result.returncode:
         print(f"{contender} failed, with the error above.", file=sys.stderr)
         return {}
@@ -122,7 +124,9 @@ def report(result: dict[str, Any]) -> None:
 
 def print_table(rows: dict[str, dict[str, Any]]) -> None:
     def cell(value: Any) -> str:
-        return "" if value is None else f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+        if value is None or isinstance(value, str):
+            return value or ""
+        return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
 
     columns = list(dict.fromkeys(key for row in rows.values() for key in row))
     lines = [["", *columns], ["---"] * (len(columns) + 1)]

@@ -69,7 +69,7 @@ class Settings(TaskSettings):
     micro_batch_tokens: int | None = None  # lower it to save memory. None: what fits, up to 10,240 (CPU: 2,048)
     memory_limit_gb: float | None = None  # GiB that a rank plans with, if less than is free
     compile: bool | None = None  # compiles the decoder layers for the update. None: on a GPU
-    activation_checkpointing: bool | None = None  # None: if DeepSpeed's block of that name is there
+    activation_checkpointing: bool | None = None  # None: if memory needs it, or DeepSpeed's block is there
     fp32_head: bool = False  # keeps the logits in fp32, in sampling and training alike
     logged_groups: int = 2  # groups a step that go to samples.jsonl
     eval: EvalSettings = field(default_factory=EvalSettings)

@@ -7,6 +7,7 @@ import plain_grpo
 import pytest
 import tiny
 import user_code
+from ranks import start, succeed
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.errors import InputError
@@ -98,8 +99,7 @@ def test_gem_trains_from_the_config_alone(config, chat_model, tmp_path, ranks):
     config["rl"] |= {"model": chat_model, "steps": 2, "prompts_per_step": 4}
     ids = "rg:letter_counting", "game:GuessTheNumber-v0-easy"
     config["rl"]["sources"] = [{"name": name, "env": {"id": name}} for name in ids]
-    (tmp_path / "ds.json").write_text(json.dumps(config))
-    tiny.assert_succeeded(tiny.launch(ranks, "train.py", "--config", tmp_path / "ds.json"))
+    succeed(start(ranks, config))
     for step in tiny.read_lines(Path(config["rl"]["output_dir"], "metrics.jsonl")):
         assert step["logprob_gap"] < 1e-4 and step["tasks/failed"] == 0 and step["episode/turns"] == 1
     counting = [row for row in samples(config) if row["source"] == ids[0]]

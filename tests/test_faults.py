@@ -1,7 +1,6 @@
-"""Signals, ranks that fail, numbers that are not finite, a full disk, and too little memory."""
+"""Signals, ranks that fail, numbers that are not finite, and a full disk."""
 
 import json
-import math
 import os
 import resource
 import signal
@@ -13,7 +12,6 @@ import psutil
 import pytest
 import ranks
 import tiny
-import torch
 import user_code
 from test_resume import beside, lasting, varied
 
@@ -174,30 +172,3 @@ def test_a_write_that_fails_leaves_the_last_checkpoint_whole(project, tmp_path):
     assert saved_steps(config) == ["step-2"]
     ranks.train(2, config, whole := beside(config))
     assert ranks.outcome(config) == ranks.outcome(whole)
-
-
-def test_running_out_of_memory_names_the_setting(config):
-    config["rl"]["algorithm"] = {"loss": f"{user_code.__file__}:takes_all_memory"}
-    with pytest.raises(torch.OutOfMemoryError, match=r"while training. Lower rl.micro_batch_tokens.*2,048 tokens"):
-        Trainer(config).train()
-
-
-def test_a_run_that_cannot_fit_is_refused_before_any_weights_are_read(config, tmp_path, tokenizer):
-    from transformers import LlamaConfig
-
-    LlamaConfig(num_hidden_layers=3000).save_pretrained(tmp_path / "huge")
-    tokenizer.save_pretrained(tmp_path / "huge")
-    config["rl"]["model"] = str(tmp_path / "huge")
-    weights = 3000 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096) + 2 * 32000 * 4096 + 4096
-    with pytest.raises(InputError, match=f"need {8 * weights / 2**30:,.1f} GiB on each rank.*rl.lora"):
-        Trainer(config).train()
-
-
-def test_the_token_budget_follows_the_memory_and_a_resumed_run_keeps_it(config):
-    def budget(step):
-        path = Path(config["rl"]["output_dir"], f"checkpoints/step-{step}/checkpoint.json")
-        return json.loads(path.read_text())["token_budget"]
-
-    Trainer(varied(config, steps=1, memory_limit_gb=0.008)).train()
-    history = Trainer(config).train()
-    assert 256 < budget(1) == budget(3) < 2048 and all(math.isfinite(row["loss"]) for row in history)

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -181,19 +182,16 @@ def test_two_ranks_resume_as_one_and_one_as_two(project, tmp_path):
     assert not list(tmp_path.rglob("*.partial"))
 
 
-def test_two_launchers_as_two_nodes_give_the_update_of_one(config, tmp_path):
-    from concurrent.futures import ThreadPoolExecutor
-
+@pytest.mark.parametrize("launcher", ["deepspeed", "torchrun"])
+def test_two_launchers_as_two_nodes_give_the_update_of_one(config, tmp_path, launcher):
     config["zero_optimization"]["stage"] = 3
     (tmp_path / "ds.json").write_text(json.dumps(config))
     (tmp_path / "hostfile").write_text("first slots=1\nsecond slots=1\n")
-    port = ranks.free_port()
+    nodes, port = tmp_path / "hostfile" if launcher == "deepspeed" else 2, str(ranks.free_port())
 
     def node(index):
-        return tiny.run(
-            "deepspeed", "--hostfile", tmp_path / "hostfile", "--no_ssh", "--node_rank", index, "--master_addr",
-            "127.0.0.1", "--master_port", port, "train.py", "--config", tmp_path / "ds.json",
-        )  # fmt: skip
+        command = f"examples/machines/{launcher}.sh", nodes, index, "127.0.0.1", "--config", tmp_path / "ds.json"
+        return tiny.run(*command, MASTER_PORT=port, RANKS_PER_NODE="1")
 
     with ThreadPoolExecutor() as threads:
         for result in threads.map(node, range(2)):

@@ -157,6 +157,7 @@ class Loop:
         """Returns the token budget. A resumed run keeps its own while that fits: another would change the rounding."""
         rl, device = self._rl, self._job.device
         plan = memory.MemoryPlan(self._job, dist.get_world_size())
+        self._job.is_checkpointed |= any(ranks.exchange([plan.needs_checkpointing]))
         usual = found.checkpoint.manifest["token_budget"] if found.checkpoint else memory.MOST_TOKENS[device.type]
         budget = rl.micro_batch_tokens or min(usual, *ranks.exchange([plan.affordable_tokens]))
         logger.info("%s", plan.describe(budget))

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, warn_once
 from ..kernels.logprobs import CPU_CHUNK, GPU_CHUNK
 from ..model.arena import free_bytes, ranks_on_this_machine
+from ..model.forward import decoder_layers
 from ..model.loading import load_config
 from ..model.twin import language_model
 from ..rollout.kv_cache import CPU_LIMIT, CPU_SHARE, GPU_SHARE
@@ -61,6 +62,7 @@ class Shape(NamedTuple):
     layer_activations: int
     kv: int
     vocabulary: int
+    can_checkpoint: bool
 
 
 def shape_of(source: Any) -> Shape:
@@ -83,6 +85,7 @@ def shape_of(source: Any) -> Shape:
         sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters()),
         sum(m.in_features + m.out_features for m in linears), layers, width,
         8 * width + 2 * heads * head_dim + kv + 4 * inner, layers * kv, size("vocab_size", default=0),
+        bool(decoder_layers(model)),
     )  # fmt: skip
 
 
@@ -95,7 +98,7 @@ class MemoryPlan:
         self._stage = job.stage
         self.held: dict[str, int] = dict.fromkeys(("weights", "optimizer"), 0)
         self.gradients = self.offloaded = 0
-        policy = shape_of(job.model)
+        policy = self._policy = shape_of(job.model)
         self._add(policy, "weights", job.deepspeed)
         if rl.algorithm.kl_coef and not rl.lora:
             self._add(policy, "reference")
@@ -110,8 +113,7 @@ class MemoryPlan:
 
         is_gathered = self._stage == 3 and (ranks > 1 or (self._on_gpu and offloads(job.deepspeed, "param")))
         self.gathered = policy.weights * self._size * is_gathered
-        kept = policy.layer_input if job.is_checkpointed else policy.layer_activations
-        self.token_activations = (policy.layers * kept + policy.layer_activations) * self._size
+        self._sequence = job.longest_prompt + rl.sampling.max_new_tokens
         self._head = (GPU_CHUNK if self._on_gpu else CPU_CHUNK) * policy.vocabulary * (4 + self._size)
         self._token_kv = policy.kv * self._size
         self.at_hand = self._at_hand(0 if isinstance(job.model, str) else policy.weights * self._size)
@@ -143,6 +145,18 @@ class MemoryPlan:
             self.gradients = max(self.gradients, share(trained * (4 if is_fp32 else self._size), 2, "optimizer"))
 
     @property
+    def token_activations(self) -> int:
+        policy = self._policy
+        kept = policy.layer_input if self._job.is_checkpointed else policy.layer_activations
+        return (policy.layers * kept + policy.layer_activations) * self._size
+
+    @property
+    def needs_checkpointing(self) -> bool:
+        """Where the config leaves it open. A sequence is never split over micro-batches."""
+        is_open = self._job.config.rl.activation_checkpointing is None and self._policy.can_checkpoint
+        return is_open and self._sequence * self.token_activations > self._room_for_activations
+
+    @property
     def _room_for_activations(self) -> int:
         # DeepSpeed flattens the gradients into a second copy, and reduces them through a bucket.
         bucket = self._job.deepspeed["zero_optimization"].get("reduce_bucket_size", 5e8) * 4 * self._on_gpu
@@ -162,8 +176,7 @@ class MemoryPlan:
 
     def check(self) -> None:
         """Refuses only what cannot fit even with the smallest batches."""
-        rl, held = self._job.config.rl, sum(self.held.values())
-        sequence = self._job.longest_prompt + rl.sampling.max_new_tokens
+        held, sequence = sum(self.held.values()), self._sequence
         on_host = free_bytes(torch.device("cpu")) // ranks_on_this_machine()
         for what, needed, at_hand, advice in (
             ("Weights, gradients and the optimizer", held + self.gradients, self.at_hand, ADVICE["loading"]),
@@ -173,20 +186,18 @@ class MemoryPlan:
                 held + self.gathered + sequence * self._token_kv, self.at_hand,
                 f"Lower rl.sampling.max_new_tokens, {TO_HOLD_LESS}",
             ),
-            (
-                f"The activations of one sequence, {sequence:,} tokens, beside training's state",
-                held + self.gradients + sequence * self.token_activations // 2, self.at_hand,  # compiling saves some
-                "Set rl.activation_checkpointing, or lower rl.sampling.max_new_tokens",
-            ),
         ):  # fmt: skip
             if needed > at_hand:
                 raise OutOfMemory(f"{what} need {_size(needed)} on each rank, which has {_size(at_hand)}. {advice}.")
+        if sequence * self.token_activations > self._room_for_activations:
+            warn_once(f"A sequence of the full {sequence:,} tokens may not fit while training. {ADVICE['training']}.")
 
     def describe(self, budget: int) -> str:
         activations = budget * self.token_activations + self._head
+        checkpointed = ", checkpointed" * self._job.is_checkpointed
         rows = [(name, size, "") for name, size in self.held.items()] + [
             ("gradients", self.gradients, "while training"),
-            ("activations", activations, f"while training, for {budget:,} tokens a micro-batch"),
+            ("activations", activations, f"while training, for {budget:,} tokens a micro-batch{checkpointed}"),
             *[("whole weights", self.gathered, "while decoding")] * bool(self.gathered),
             ("KV cache", self.kv_tokens * self._token_kv, f"while decoding, at most: {self.kv_tokens:,} tokens"),
             *[("offloaded", self.offloaded, "in the host's memory")] * bool(self.offloaded),
