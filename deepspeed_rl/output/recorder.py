@@ -28,36 +28,44 @@ class Recorder:
     """`config` is the resolved one, and `history` the rows that the folder has already."""
 
     def __init__(
-        self, folder: RunFolder, config: Mapping[str, Any], precision: str, history: list[dict[str, float]]
+        self,
+        folder: RunFolder,
+        config: Mapping[str, Any],
+        precision: str,
+        history: list[dict[str, float]],
+        step: int = 0,
     ) -> None:
         self._folder, self._config, self._history, rl = folder, config, list(history), config["rl"]
         self._health = Health(precision, rl["sampling"]["max_new_tokens"], rl["steps"])
-        for row in history:
-            self._health.observe(row)
         self._shown: dict[str, str] = {}
+        for row in history:
+            self._observe(row)
+        self._first_step = step
         self._reported, self.status = -float("inf"), "running"
 
     def __enter__(self) -> "Recorder":
         self._monitors = Monitors(self._config, self._folder.path, self._folder.run_id)
-        done = int(self._history[-1]["step"]) if self._history else 0
-        self._bar = tqdm(total=self._config["rl"]["steps"], initial=done, unit="step", smoothing=0.1)
+        self._bar = tqdm(total=self._config["rl"]["steps"], initial=self._first_step, unit="step", smoothing=0.1)
         return self
 
     def log(self, row: dict[str, float], is_new: bool) -> None:
         """The row of a resumed step is not new to the monitors and the user."""
         self._folder.log(row)
         self._history.append(row)
-        warnings = self._health.observe(row)
+        warnings = self._observe(row)
         if is_new:
             self._monitors.log(row)
             for warning in warnings:
                 with tqdm.external_write_mode():
                     logger.warning("%s", warning)
-        self._shown |= {label: format(row[key], form) for label, key, form in PROGRESS if key in row}
         self._bar.set_postfix(self._shown, refresh=False)
-        self._bar.update(row["step"] - self._bar.n) if row["step"] else self._bar.reset()
+        self._bar.update() if row["step"] > self._bar.n else self._bar.unpause()
         if time.monotonic() - self._reported > REPORT_SECONDS:
             self.write_report()
+
+    def _observe(self, row: Mapping[str, float]) -> list[str]:
+        self._shown |= {label: format(row[key], form) for label, key, form in PROGRESS if key in row}
+        return self._health.observe(row)
 
     def finish(self, status: str, message: str) -> None:
         self.status = status

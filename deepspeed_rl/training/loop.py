@@ -63,7 +63,9 @@ class Loop:
         if self._state.rank == 0:
             config = job.resolved_config()
             folder.begin(self._state.step, config, job.identity, found.start_weights or models.start_weights)
-            self._recorder = stack.enter_context(Recorder(folder, config, job.precision, self._history))
+            self._recorder = stack.enter_context(
+                Recorder(folder, config, job.precision, self._history, self._state.step)
+            )
 
     def run(self) -> list[dict[str, float]]:
         """A resumed run begins with the end of its checkpoint's step, which a crash or a signal may have cut short."""
