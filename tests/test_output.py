@@ -50,6 +50,8 @@ def test_another_run_in_the_folder_is_refused(run, tmp_path, tokenizer):
     assert_refused(varied(run, seed=1), "rl.seed was 0")
     assert_refused(varied(run, reward="last_number"), "the rewards of this run")
     assert_refused(run | {"zero_optimization": {"stage": 3}}, "zero_optimization.stage was 2")
+    reordered = run["zero_optimization"] | {"round_robin_gradients": True}
+    assert_refused(run | {"zero_optimization": reordered}, "round_robin_gradients")
     assert_refused(run | {"bf16": {"enabled": True}}, "precision")
     rows = tiny.read_lines(run["rl"]["data"]["train"])
     assert_refused(run, "the rows of this run", data=[*rows[:-1], rows[-1] | {"answer": "1"}])
@@ -63,6 +65,7 @@ def test_a_finished_run_does_not_pass_for_one_with_other_settings(run, tmp_path)
     assert_refused(varied(run, sampling={"max_new_tokens": 4}), "has finished, and rl.sampling.max_new_tokens was 8")
     shutil.rmtree(tmp_path / "run/checkpoints")
     assert len(Trainer(run).train()) == 4
+    assert_refused(run, "holds a finished run", model=plain_grpo.load(run["rl"]["model"]))
     assert_refused(varied(run, steps=9), "last checkpoint is gone")
     (tmp_path / "run/run.json").unlink()
     assert_refused(run, "no checkpoints to resume from")
@@ -126,6 +129,14 @@ def test_the_last_few_and_the_best_are_kept_and_can_be_exported(project, tmp_pat
         torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
     with pytest.raises(InputError, match=r"no checkpoint 3. It has: 2, 6, 7, last, best"):
         trainer.export(3)
+
+
+def test_a_misspelt_best_metric_costs_nothing_and_bf16_is_exported_as_bf16(config, caplog, tmp_path):
+    config["rl"]["checkpoint"] = {"best": "rewards/mean"}
+    Trainer(config | {"bf16": {"enabled": True}}).train()
+    assert "Did you mean 'reward/mean'?" in caplog.text
+    exported = Trainer(config).export() / "model.safetensors"
+    assert exported.read_bytes() == (tmp_path / "run/final/model.safetensors").read_bytes()
 
 
 def test_a_run_that_a_callback_has_stopped_is_finished(config):

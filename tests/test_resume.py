@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import peft
 import plain_grpo
 import pytest
 import ranks
@@ -151,6 +152,54 @@ def test_a_new_learning_rate_takes_effect_at_the_schedules_place(project, tmp_pa
     assert "optimizer.params.lr was 0.003 and is now 0.001" in caplog.text
 
 
+@pytest.mark.parametrize("stage", range(4))
+def test_a_new_clipping_takes_effect(project, tmp_path, stage):
+    config = lasting(project, tmp_path / "run", stage, 1, {"type": "SGD", "params": {"lr": 1.0}})
+    Trainer(config).train()
+    before = load_file(tmp_path / "run/final/model.safetensors")
+    Trainer(varied(config, steps=2) | {"gradient_clipping": 0.01}).train()
+    after = load_file(tmp_path / "run/final/model.safetensors")
+    assert sum((after[name] - before[name]).square().sum() for name in after).sqrt() == pytest.approx(0.01, rel=0.01)
+
+
+class Interrupt(Callback):
+    def __init__(self, stops=False):
+        self.stops = stops
+
+    def on_step(self, state):
+        if state.step == 2:
+            state.stop() if self.stops else None
+            signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2}])
+def test_in_a_notebook_ctrl_c_leaves_the_model_whole_and_train_goes_on(project, tmp_path, tokenizer, lora):
+    config, model = lasting(project, tmp_path / "run", 3, steps=4, lora=lora), tiny.model()
+    trainer = Trainer(config, model=model, tokenizer=tokenizer, callbacks=[Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    ids = torch.tensor([[5, 6, 7]], device=model.device)
+    early = model(ids).logits
+    trainer.train()
+    Trainer(whole := beside(config), model=tiny.model(), tokenizer=tokenizer).train()
+    assert ranks.outcome(config) == ranks.outcome(whole)
+    late, folder = model(ids).logits, trainer.export(2)
+    exported = peft.PeftModel.from_pretrained(tiny.model(), folder) if lora else plain_grpo.load(folder)
+    torch.testing.assert_close(exported(ids.cpu()).logits, early.cpu(), atol=1e-4, rtol=0)
+    assert model(ids).logits.equal(late) and not late.allclose(early)
+
+
+def test_a_signal_during_the_last_evaluation_loses_neither_it_nor_the_stop(config):
+    config["rl"] |= {"steps": 6, "data": config["rl"]["data"] | {"eval": config["rl"]["data"]["train"]}}
+    with pytest.raises(KeyboardInterrupt):
+        Trainer(config, callbacks=[Interrupt(stops=True)]).train()
+    assert [(row["step"], "eval/reward" in row) for row in Trainer(config).train()] == [
+        (0, True),
+        (1, False),
+        (2, True),
+    ]
+
+
 def test_a_model_that_was_trained_in_place_goes_on(project, tmp_path, tokenizer):
     config, model = lasting(project, tmp_path / "run", 3, steps=4), tiny.model()
     for steps in 2, 4:
@@ -167,7 +216,9 @@ def test_two_ranks_resume_as_one_and_one_as_two(project, tmp_path):
     cases = [(0, ADAM, {}), (1, ADAM, {}), (2, ADAM, {}), (3, ADAM, {}), (2, plain, {}), (3, momentum, {})]
     cases += [(2, momentum, ppo), (3, ADAM, {"lora": {"r": 2}})]
     configs = [lasting(project, tmp_path / f"run [{i}]+", s, 6, each, **rl) for i, (s, each, rl) in enumerate(cases)]
-    for config in configs:  # Adam magnifies the rounding of a gradient near zero
+    for config in configs:
+        config["zero_optimization"]["sub_group_size"] = 3000  # several in stage 3
+        # Adam magnifies the rounding of a gradient near zero.
         config["optimizer"]["params"] |= {"eps": 1e-3} if config["optimizer"]["type"] == "AdamW" else {}
     ranks.train(2, *(varied(config, steps=2) for config in configs))
     ranks.train(1, *(varied(config, steps=4) for config in configs), *map(beside, configs))

@@ -65,8 +65,9 @@ def load_classifier(name: str, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def fingerprint(model: PreTrainedModel) -> str:
-    """A hash of the first value of every parameter. Under ZeRO-3, the first rank has those."""
-    firsts = [each.flatten()[:1].float().cpu() for each in map(zero.stored, model.parameters())]
+    """A hash of the first value of every parameter but an adapter's. Under ZeRO-3, the first rank has those."""
+    own = (zero.stored(parameter) for name, parameter in model.named_parameters() if ".lora_" not in name)
+    firsts = [each.flatten()[:1].float().cpu() for each in own]
     return f"{derive_seed(*map(float.hex, torch.cat(firsts).tolist())):016x}"
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import InputError
+from ..errors import InputError, suggest, warn_once
 from . import files
 
 MANIFEST = "checkpoint.json"
@@ -71,6 +71,10 @@ class Checkpoints:
         sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
         files.write_record(folder / MANIFEST, {"step": step} | manifest | {"files": sizes})
         files.publish(self.path(step))
+        if not any(self.metric in row for row in history):
+            warn_once(
+                f"rl.checkpoint.best: there is no metric {self.metric!r} yet. {suggest(self.metric, history[-1])}"
+            )
         steps = self.steps()
         for old in set(steps[: -self._keep]) - {self.best(history, steps)}:
             files.remove(self.path(old))

@@ -10,8 +10,10 @@ from typing import Any
 FIXED = re.compile(
     r"rl\.(algorithm\b.*|lora(?!\.merge)\b.*|seed|prompts_per_step)"
     r"|rl\.(sources\.\d+\.)?(name|weight|env|env\.id|workflow|data\.shuffle)|rl\.sources"
-    r"|the (rows|rewards) of .*|optimizer\.type|precision"
-    r"|zero_optimization\.(stage|offload_optimizer\.device|cpu_offload|sub_group_size)"
+    r"|the (rows|rewards) of .*|precision|data_types\..*|fp16\.(?!enabled).*"
+    r"|optimizer\.(type|params\.(torch_adam|amsgrad|centered))"
+    # ZeRO's shards are loaded by position, so only what is known to leave their layout alone may change.
+    r"|zero_optimization\.(?!stage3_|offload_param|.*bucket_size|.*pin_memory|overlap_comm|contiguous_gradients).*"
 )
 WITHOUT_EFFECT = re.compile(r"rl\.(output_dir|steps|report\..*)")  # on what a step does
 SHAPE_ROLLOUTS = re.compile(

@@ -17,7 +17,11 @@ _held: set[Path] = set()
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     def refusal(holder: str) -> InputError:
-        return InputError(f"Another run is writing to {folder} ({holder}). End it, or choose another rl.output_dir.")
+        is_lone_task = "SLURM_PROCID" in os.environ and "RANK" not in os.environ
+        hint = " To make srun's tasks one run, start them as examples/machines/slurm.sh does." * is_lone_task
+        return InputError(
+            f"Another run is writing to {folder} ({holder}). End it, or choose another rl.output_dir.{hint}"
+        )
 
     path = folder.resolve() / ".lock"
     if path in _held:

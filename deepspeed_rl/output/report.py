@@ -87,8 +87,9 @@ def _rank(key: str) -> tuple[bool, int]:
 
 
 def _groups(rows: list[dict[str, Any]]) -> list[Group]:
+    """Those whose rewards differ come first."""
     groups = []
-    for _, members in itertools.islice(itertools.groupby(rows, lambda row: row["task"]), SHOWN_GROUPS):
+    for _, members in itertools.groupby(rows, lambda row: row["task"]):
         episodes, sequences = [], list(members)
         for _, parts in itertools.islice(itertools.groupby(sequences, lambda row: row["run"]), SHOWN_SAMPLES):
             own = list(parts)
@@ -103,7 +104,7 @@ def _groups(rows: list[dict[str, Any]]) -> list[Group]:
         if not isinstance(prompt, str):
             prompt = "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in prompt)
         groups.append(Group(sequences[0].get("source"), prompt, sequences[0]["answer"], episodes))
-    return groups
+    return sorted(groups, key=lambda group: len({e.reward for e in group.episodes}) < 2)[:SHOWN_GROUPS]
 
 
 def render(

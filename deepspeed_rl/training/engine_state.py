@@ -40,19 +40,21 @@ def _drop_frozen(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
 
 def save_engine(engine: Any, folder: Path) -> None:
     """All ranks call this. Frozen weights are left out: they are those of the model that the run started from."""
-    with engine.module.register_state_dict_post_hook(lambda *arguments: _drop_frozen(*arguments)):
+    with engine.module.register_state_dict_post_hook(_drop_frozen):
         engine.save_checkpoint(str(folder.parent), folder.name, {}, save_latest=False, exclude_frozen_parameters=True)
 
 
 def load_engine(engine: Any, folder: Path, saved_ranks: int) -> None:
     """All ranks call this, with an engine that has not stepped. Its hyperparameters and its schedule stay its own."""
     groups = [{k: copy.copy(v) for k, v in group.items() if k != "params"} for group in engine.optimizer.param_groups]
+    clipping = {key: value for key, value in vars(engine.optimizer).items() if key == "clip_grad"}
     with _plainly_named(folder.parent) as checkpoint:
         if saved_ranks == dist.get_world_size() or not engine.zero_optimization_stage():
             _load(engine, checkpoint / folder.name)
         else:
             logger.info("Converting the %s from %d ranks to %d.", folder.name, saved_ranks, dist.get_world_size())
             _load_converted(engine, checkpoint / folder.name)
+    vars(engine.optimizer).update(clipping)
     for group, own in zip(engine.optimizer.param_groups, groups, strict=True):
         group.update(own)
     with warnings.catch_warnings():
@@ -81,7 +83,7 @@ def _load_converted(engine: Any, folder: Path) -> None:
         _load(engine, work / universal.RESULT)
     disguise.remove(engine.basic_optimizer)
     ranks.exchange([])
-    ranks.on_first(lambda: shutil.rmtree(work))
+    ranks.on_first(lambda: shutil.rmtree(work, ignore_errors=True))  # NFS keeps what is still mapped
 
 
 @contextlib.contextmanager

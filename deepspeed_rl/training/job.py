@@ -127,7 +127,7 @@ class Job:
     def identity(self) -> dict[str, Any]:
         """The settings by dotted key. DeepSpeed's are as written, since an "auto" may follow rl.steps."""
         known = dict(identity.flatten(self.config.rl, "rl")) | dict(identity.flatten(self.config.deepspeed, ""))
-        known.pop("$schema", None)
+        known = {key: value for key, value in known.items() if key not in ("$schema", "zero_optimization")}
         known |= {"rl.model": self.given_model, "precision": self.precision}
         known |= {"zero_optimization.stage": self.stage, "optimizer.type": self.deepspeed["optimizer"]["type"]}
         for source in self.sources:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import InputError
-from ..output.folder import Found, RunFolder
+from ..output.folder import ELSEWHERE, Found, RunFolder
 from ..output.recorder import Recorder
 from . import memory, ranks, resume
 from .callbacks import Callbacks, RunState
@@ -27,8 +27,10 @@ def train(job: Job, callbacks: Callbacks, watch: Watch, stack: ExitStack) -> lis
     job.check_trainable()
     found = ranks.on_first(lambda: folder.open(job.identity, rl.steps, stack))
     if found.is_finished:
+        if not isinstance(job.model, str) and not found.checkpoint:
+            raise InputError(f"{folder.path} already holds a finished run. Load {folder.final}. Or: {ELSEWHERE}")
         logger.info("This run has finished, and its model is in %s. Raise rl.steps to continue it.", folder.final)
-        if isinstance(job.model, str) or not found.checkpoint:  # a model that was passed in still gets the weights
+        if isinstance(job.model, str):  # a model that was passed in still gets the weights
             recorder = Recorder(folder, job.resolved_config(), job.precision, found.history)
             recorder.status = "finished"
             ranks.on_first(recorder.write_report)
@@ -82,7 +84,8 @@ class Loop:
             )
             status, message = "finished", f"The trained model is in {self._folder.final}"
         except Stopped:
-            self._checkpointer.save(self._history or [{"step": 0}], self._randomness, is_last=False)
+            self._checkpointer.save(self._history or [{"step": 0}], self._randomness, self._is_last())
+            self._models.give_back()
             self._watch.has_stopped, saved = True, self._checkpointer.step
             status = "stopped"
             message = f"Stopped. The same command {f'resumes after step {saved}' if saved else 'starts again'}."
@@ -149,8 +152,6 @@ class Loop:
             groups = self._collector.evaluate()
         state.metrics |= eval_metrics(groups, self._job.sources, self._rl.eval) | {"time/eval": ranks.now() - start}
         self._callbacks.call("on_evaluation", state)
-        if self._rl.checkpoint.best and state.step and self._rl.checkpoint.best not in state.metrics:
-            raise InputError(f"rl.checkpoint.best names no metric. Choose from: {', '.join(map(repr, state.metrics))}.")
 
     def _is_last(self) -> bool:
         return any(ranks.exchange([self._state.should_stop or self._state.step >= self._rl.steps]))

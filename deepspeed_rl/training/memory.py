@@ -131,9 +131,14 @@ class MemoryPlan:
 
         def share(size: int, from_stage: int, offload: str) -> int:
             size //= self._ranks if self._stage >= from_stage else 1
-            is_offloaded = self._on_gpu and self._stage >= from_stage and offloads(job.deepspeed, offload)
-            self.offloaded += size * is_offloaded
-            return 0 if is_offloaded else size
+            block = job.deepspeed["zero_optimization"].get(f"offload_{offload}") or {}
+            if self._stage < from_stage or not offloads(job.deepspeed, offload):
+                return size
+            if block.get("device") == "nvme":
+                return 0
+            moved = int(size * block.get("ratio", 1)) * self._on_gpu
+            self.offloaded += moved
+            return size - moved
 
         self.held[name] = share(shape.weights * self._size, 3, "param")
         if config:

@@ -73,23 +73,29 @@ class Models:
         return fingerprint(language_model(self._holder))
 
     def save(self, folder: Path) -> None:
-        """All ranks call this. ZeRO-3 has emptied the parameters of a model that was passed in; it gets them back."""
-        job, model, is_first_rank = self._job, language_model(self._holder), dist.get_rank() == 0
-        restore = not isinstance(job.model, str) and any(map(zero.is_sharded, model.parameters()))
-        whole = copy_to_cpu(self._holder, wanted=is_first_rank or restore)
+        """All ranks call this."""
+        self.give_back()
+        whole = copy_to_cpu(self._holder, wanted=dist.get_rank() == 0)
+        ranks.on_first(lambda: write_model(self._job, whole, folder))
+
+    def give_back(self) -> None:
+        """On all ranks, at the end. ZeRO-3 has emptied the parameters of a model that was passed in."""
+        model = language_model(self._holder)
+        if isinstance(self._job.model, str) or not any(map(zero.is_sharded, model.parameters())):
+            return
+        whole = copy_to_cpu(model, wanted=True)
         copies: dict[Tensor, Tensor] = {}
-        for name, parameter in language_model(whole).named_parameters(remove_duplicate=False) if restore else ():
+        for name, parameter in whole.named_parameters(remove_duplicate=False):
             owner, _, leaf = name.rpartition(".")
             module = model.get_submodule(owner)
             if parameter not in copies:  # tied weights stay tied
                 needs_grad = getattr(module, leaf).requires_grad
-                copies[parameter] = torch.nn.Parameter(parameter.to(self.device, copy=True), needs_grad)
+                copies[parameter] = torch.nn.Parameter(parameter.to(self.device), needs_grad)
             setattr(module, leaf, copies[parameter])
-        ranks.on_first(lambda: write_model(job, whole, folder))
 
     def _load(self, source: Any) -> PreTrainedModel:
         """Under ZeRO-3 the parameters stay mapped from their files, until `build_engine` shards them one by one."""
-        model = load_for(self._job, source)
+        model = load_as(source, dtype_of(self._job.deepspeed))
         if self._job.stage < 3 or dist.get_world_size() == 1 or not isinstance(source, str):
             return model.to(self.device)
         for buffer in model.buffers():
@@ -118,9 +124,8 @@ class Models:
             return self.policy(rows, device)
 
 
-def load_for(job: "Job", source: Any) -> PreTrainedModel:
-    """A name or a model, in the run's precision."""
-    dtype = dtype_of(job.deepspeed)
+def load_as(source: Any, dtype: torch.dtype) -> PreTrainedModel:
+    """A name or a model."""
     model = load_model(source, dtype) if isinstance(source, str) else language_model(source)
     for parameter in model.parameters():  # not model.to(dtype), which would also round the rotary frequencies
         parameter.data = parameter.data.to(dtype)

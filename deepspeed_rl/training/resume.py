@@ -44,7 +44,9 @@ def check_weights(found: Found, models: Models, folder: Path) -> None:
     if found.checkpoint and not models.needs_start_weights:
         known.append(found.checkpoint.manifest["weights"])
     if found.start_weights and models.start_weights not in known:
-        raise InputError(f"{folder} already holds a run that started from other weights than this model's. {ELSEWHERE}")
+        raise InputError(
+            f"{folder} already holds a run that started from other weights. Give it those. Or: {ELSEWHERE}"
+        )
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
@@ -119,6 +121,8 @@ class Checkpointer:
         manifest, path, job = checkpoint.manifest, checkpoint.path, self._job
         for name, engine in self._models.trained.items():
             load_engine(engine, path / name, manifest["ranks"])
+        if ranks.on_first(self._models.weights) != manifest["weights"]:
+            raise InputError(f"{path} has loaded as other weights than were saved. Resume with its config.json.")
         self._updater.skipped_in_a_row = manifest["skipped_in_a_row"]
         changes = identity.changes(manifest["settings"], job.identity)
         is_outdated = any(map(identity.SHAPE_ROLLOUTS.fullmatch, changes))

@@ -12,16 +12,18 @@ import torch.distributed as dist
 
 from ..errors import InputError, printable
 from ..model import lora
-from ..model.loading import fingerprint
+from ..model.loading import copy_to_cpu, fingerprint
+from ..model.twin import language_model
 from ..output import identity
 from ..output.checkpoints import Checkpoint
 from ..output.folder import RunFolder
 from . import memory, ranks
 from .callbacks import Callbacks, RunState
+from .deepspeed_config import dtype_of
 from .engine_state import trained_weights
 from .job import Job
 from .metrics import eval_metrics, samples
-from .models import choose_rollout, load_for, write_model
+from .models import choose_rollout, load_as, write_model
 from .rollouts import start_rollouts
 from .watch import Watch
 
@@ -36,31 +38,33 @@ def _choose(job: Job, folder: RunFolder, name: int | str | None) -> Checkpoint |
     return None if str(name) == "0" else folder.checkpoints.choose(name, folder.history())
 
 
-def _load(job: Job, folder: RunFolder, checkpoint: Checkpoint | None, device: torch.device) -> tuple[Any, Any]:
-    """The model, and it or peft's wrapper of it."""
-    settings, model = job.config.rl.lora, load_for(job, job.model)
-    if checkpoint:
-        changes = identity.changes(checkpoint.manifest["settings"], job.identity)
-        wrong = [text for key, text in changes.items() if key.startswith("rl.lora") and identity.FIXED.fullmatch(key)]
-        known = [(folder.record() or {}).get("start_weights"), not settings and checkpoint.manifest["weights"]]
-        if wrong or fingerprint(model) not in known:
-            reason = "; ".join(wrong) or "its run started from other weights"
-            raise InputError(f"{checkpoint.path} does not belong to this config: {reason}.")
-    holder = model
-    if settings and (checkpoint or settings.adapter):
-        holder = lora.add_adapter(model, settings, settings.adapter and job.model_path(settings.adapter), False)
-    if checkpoint:
-        weights = trained_weights(checkpoint.path / "policy")
-        own = {name.removeprefix("model."): each for name, each in weights.items() if name.startswith("model.")}
-        model.load_state_dict(own, strict=False)
-    return model.to(device), holder
+def _with_adapter(job: Job, model: Any) -> Any:
+    settings = job.config.rl.lora
+    assert settings
+    return lora.add_adapter(model, settings, settings.adapter and job.model_path(settings.adapter), False)
+
+
+def _trained(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Any:
+    """A model of its own on the CPU, or peft's wrapper of one, in the precision that it was trained in."""
+    saved, is_given = checkpoint.manifest["settings"], not isinstance(job.model, str)
+    changes = identity.changes(saved, job.identity)
+    if wrong := [text for key, text in changes.items() if key.startswith("rl.lora") and identity.FIXED.fullmatch(key)]:
+        raise InputError(f"{checkpoint.path} does not belong to this config: {'; '.join(wrong)}.")
+    source = copy_to_cpu(language_model(job.model), wanted=True) if is_given else job.model
+    model = load_as(source, getattr(torch, saved["precision"]))
+    weights = {name.removeprefix("model."): each for name, each in trained_weights(checkpoint.path / "policy").items()}
+    is_replaced = all(name in weights and weights[name].shape == p.shape for name, p in model.named_parameters())
+    if not (is_given and is_replaced) and fingerprint(model) != (folder.record() or {}).get("start_weights"):
+        raise InputError(f"{checkpoint.path} does not belong to this config: its run started from other weights.")
+    holder = _with_adapter(job, model) if job.config.rl.lora else model
+    model.load_state_dict(weights, strict=False)
+    return holder
 
 
 def export(job: Job, name: int | str) -> Path:
     folder = job.run_folder()
     checkpoint = folder.checkpoints.choose(name, folder.history())
-    _, holder = _load(job, folder, checkpoint, torch.device("cpu"))
-    write_model(job, holder, target := folder.path / "exports" / checkpoint.path.name)
+    write_model(job, _trained(job, folder, checkpoint), target := folder.path / "exports" / checkpoint.path.name)
     logger.info("The model of step %d is in %s", checkpoint.step, target)
     return target
 
@@ -75,7 +79,10 @@ def evaluate(
     weights, state.step = (str(checkpoint.path), checkpoint.step) if checkpoint else (job.model_name, 0)
     logger.info("Evaluating %s", weights or "the model")
     with memory.explaining("loading"):
-        model, _ = _load(job, folder, checkpoint, job.device)
+        model = load_as(_trained(job, folder, checkpoint) if checkpoint else job.model, dtype_of(job.deepspeed))
+        if not checkpoint and rl.lora and rl.lora.adapter and not lora.adapted_modules(model):
+            _with_adapter(job, model)
+        model.to(job.device)
         _, collector = start_rollouts(job, model, choose_rollout(job, model)[0], watch, stack)
     start = ranks.now()
     with memory.explaining("decoding"):

@@ -21,8 +21,7 @@ class Disguise(NamedTuple):
     scalars: dict[str, Any]
 
     def remove(self, optimizer: torch.optim.Optimizer) -> None:
-        if tuple(self.names) == ADAM and self.scalars.keys() == {"step"}:
-            return
+        """Also gives each group a step count of its own: ZeRO-3 loads one tensor for all, which each would raise."""
         for parameter, state in optimizer.state.items():
             own = {name: state[alias] for name, alias in zip(self.names, ADAM, strict=False)}
             state.clear()
