@@ -12,6 +12,7 @@ import pytest
 import ranks
 import tiny
 import torch
+from safetensors.torch import load_file
 from test_resume import beside, crash, lasting, varied
 
 from deepspeed_rl import Callback, Trainer
@@ -102,14 +103,14 @@ def test_damage_is_named_and_a_torn_line_is_mended(run, crashed, tmp_path):
 
 
 def test_a_checkpoint_of_format_1_resumes(project, tmp_path):
-    """Written by the first version that had checkpoints. Never write it again: add a folder for a new format."""
+    """Two ranks under ZeRO-3, with unfinished rollouts. Never write it again: add an archive for a new format."""
     shutil.unpack_archive(Path(__file__).with_name("stored") / "format-1.zip", tmp_path)
     config = json.loads((tmp_path / "ds.json").read_text())
     config["rl"]["output_dir"] = str(tmp_path / "run")
     (tmp_path / "ds.json").write_text(json.dumps(config))
-    history, expected = Trainer(tmp_path / "ds.json").train(), json.loads((tmp_path / "expected.json").read_text())
-    assert [row["reward/mean"] for row in history] == expected["rewards"]
-    assert [row["grad_norm"] for row in history] == pytest.approx(expected["grad_norms"], rel=1e-3)
+    assert [row["staleness/max"] for row in Trainer(tmp_path / "ds.json").train()] == [0, 1, 1]
+    final, expected = (load_file(tmp_path / name) for name in ("run/final/model.safetensors", "expected.safetensors"))
+    torch.testing.assert_close(final, expected, atol=1e-4, rtol=0)
 
 
 class Scores(Callback):

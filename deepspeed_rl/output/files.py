@@ -87,7 +87,7 @@ def writing(path: Path) -> Iterator[None]:
         free = shutil.disk_usage(next(place for place in path.absolute().parents if place.exists())).free
         shutil.rmtree(partial(path), ignore_errors=True)
         raise InputError(
-            f"Cannot write {path}: {getattr(system, 'strerror', None) or first_line(system)}. The disk had "
+            f"Cannot write {path}: {getattr(system, 'strerror', None) or 'a write fell short'}. The disk had "
             f"{free / 2**30:.2f} GiB free. Earlier checkpoints are whole: make room, and run the same command."
         ) from error
 
