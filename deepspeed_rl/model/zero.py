@@ -45,6 +45,19 @@ def gather(parameter: Any, buffer: Tensor) -> None:
         dist.all_gather_into_tensor(buffer, shard.to(buffer.device, non_blocking=True), parameter.ds_process_group)
 
 
+def shard(module: torch.nn.Module, config: dict[str, Any]) -> None:
+    """A collective. One parameter at a time is whole, in a copy: the broadcast would write to a mapped file's pages."""
+    import deepspeed  # a rollout on a plain model never needs it
+
+    first: Any = None
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(deepspeed.get_accelerator().current_device_name(), copy=True)
+        if first is None:
+            deepspeed.zero.Init(torch.nn.ParameterList([first := parameter]), config_dict_or_path=config)
+        else:
+            first.convert_to_zero_parameters([parameter])
+
+
 @contextmanager
 def plain_linear() -> Iterator[None]:
     """ZeRO-3 replaces `F.linear` for the whole process, with a function that breaks compiled graphs."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..model.forward import checkpoint_layers, compile_layers
 from ..model.policy import ActionModel
+from ..model.zero import shard
 from ..output import monitors
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
@@ -55,7 +56,7 @@ def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, ch
         zero.pop("offload_optimizer", None)
         config = {key: value for key, value in config.items() if key not in ("optimizer", "scheduler")}
     if zero.get("stage") == 3 and module.model.device.type == "cpu":
-        deepspeed.zero.Init(module, config_dict_or_path=config)  # moves and shards one parameter at a time
+        shard(module, config)
     scheduler = None
     if "scheduler" in config and not hasattr(lr_schedules, config["scheduler"]["type"]):
         block = config.pop("scheduler")  # torch's refuse ZeRO's wrapper; a function gets the optimizer inside it
