@@ -1,5 +1,6 @@
 """The memory plan, and what happens when memory runs out."""
 
+import contextvars
 import json
 import math
 from pathlib import Path
@@ -57,6 +58,14 @@ def test_a_sequence_that_would_not_fit_turns_activation_checkpointing_on(config,
     Trainer(config).train()
     assert "a micro-batch, checkpointed" in caplog.text and "may not fit" not in caplog.text
     plain_grpo.assert_run_matches(config)
+
+
+def test_a_forward_pass_leaves_no_context_variable_behind():
+    policy, counts = Policy(tiny.model(), 1.0), []
+    for _ in range(3):
+        policy([Row(np.arange(5), np.arange(5) > 0)], torch.device("cpu"))
+        counts.append(len(contextvars.copy_context()))
+    assert len(set(counts)) == 1
 
 
 def test_a_containers_memory_limit_counts(tmp_path):

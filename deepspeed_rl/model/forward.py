@@ -1,6 +1,7 @@
 """A model in two parts, trunk and head, run on packed tokens."""
 
 import functools
+import threading
 from types import MethodType
 from typing import Any
 
@@ -21,10 +22,17 @@ from .layouts import Packed
 LAYER_VARIANTS = 64
 
 
+@functools.lru_cache(maxsize=64)
+def _compiler_settings(_thread: int, variants: int) -> tuple[Any, Any]:
+    """Made once a thread, because each patch leaves a context variable behind for good."""
+    # With duck shapes, two sizes that happen to be equal at first would be compiled as always equal.
+    return shape_config.patch(use_duck_shape=False), torch._dynamo.config.patch(recompile_limit=variants)  # type: ignore[attr-defined]
+
+
 def hidden_states(model: PreTrainedModel, packed: Packed) -> Tensor:
     """[tokens, width]"""
-    # With duck shapes, two sizes that happen to be equal at first would be compiled as always equal.
-    with shape_config.patch(use_duck_shape=False), torch._dynamo.config.patch(recompile_limit=LAYER_VARIANTS):  # type: ignore[attr-defined]
+    shapes, variants = _compiler_settings(threading.get_ident(), LAYER_VARIANTS)
+    with shapes, variants:
         out = model.base_model(
             input_ids=packed.tokens[None],
             position_ids=packed.positions[None],
