@@ -19,7 +19,7 @@ from .logs import StepLog
 SHOWN_STEPS, SHOWN_GROUPS, SHOWN_SAMPLES, SHOWN_CHARACTERS, SHOWN_CURVES = 5, 4, 16, 6000, 6
 CHARTS = {
     "Reward": r"reward/(?!timeouts)[^/]+|source/[^/]+/reward",
-    "Evaluation": r"eval/(.+/)?reward|eval/pass@\d+",
+    "Evaluation": r"eval/(.+/)?(?<!/reward/)reward|eval/pass@\d+",
     "Response length": r"response/length",
     "Entropy": r"entropy",
     "KL": r"kl|kl/teacher",
