@@ -75,12 +75,9 @@ def test_bf16_training_compiles_once_and_has_plain_grpos_gradient(config, stage,
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_bf16_run_resumes_with_its_graphs(project, tmp_path, stage):
     config = lasting(project, tmp_path / "run", stage, steps=4, memory_limit_gb=8) | {"bf16": {"enabled": True}}
-    try:
-        crash(config, 4)
-        (before,) = tiny.read_lines(tmp_path / "run/metrics.jsonl")[2:]
-        after = Trainer(config).train()[2]
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    crash(config, 4)
+    (before,) = tiny.read_lines(tmp_path / "run/metrics.jsonl")[2:]
+    after = Trainer(config).train()[2]
     assert after["reward/mean"] == before["reward/mean"] and after["logprob_gap"] < 0.05
     assert after["grad_norm"] == pytest.approx(before["grad_norm"], rel=0.02)
 

@@ -48,15 +48,14 @@ class Loop:
         if self._rl.checkpoint.keep:
             resume.check_shared(folder.path)
         logger.info("%s", job.describe(examples=0))
-        budget = self._plan_memory(found)
+        budget = self._plan_memory(found, stack)
         with memory.explaining("loading"):
-            self._models = Models(job)
-            resume.check_weights(found, self._models, folder.path)
-            models = self._models
+            models = self._models = Models(job)
+            resume.check_weights(found, models, folder.path)
             self._rollout, self._collector = start_rollouts(job, models.policy, models.rollout_class, watch, stack)
             self._update = Updater(models, job.algorithm, job.batching, budget)
             self._checkpointer = resume.Checkpointer(job, folder, models, self._collector, self._update)
-            self._state, self._last_step = RunState(dist.get_rank()), self._rl.steps
+            self._state, self._finished_for = RunState(dist.get_rank()), 0  # the rl.steps of a run that has ended
             self._history: list[dict[str, float]] = []
             if found.checkpoint:
                 self._resume(found)
@@ -79,9 +78,8 @@ class Loop:
                 self._watch.stop_if_asked()
                 self._train()
                 is_last = self._conclude()
-            ranks.on_first(
-                lambda: self._folder.mark_final(state.step, max(state.step, self._last_step, self._rl.steps))
-            )
+            steps = max(state.step, self._finished_for, self._rl.steps)
+            ranks.on_first(lambda: self._folder.mark_final(state.step, steps))
             status, message = "finished", f"The trained model is in {self._folder.final}"
         except Stopped:
             self._checkpointer.save(self._history or [{"step": 0}], self._randomness, self._is_last())
@@ -156,7 +154,7 @@ class Loop:
     def _is_last(self) -> bool:
         return any(ranks.exchange([self._state.should_stop or self._state.step >= self._rl.steps]))
 
-    def _plan_memory(self, found: Found) -> int:
+    def _plan_memory(self, found: Found, stack: ExitStack) -> int:
         """Returns the token budget. A resumed run keeps its own while that fits: another would change the rounding."""
         rl, device = self._rl, self._job.device
         plan = memory.MemoryPlan(self._job, dist.get_world_size())
@@ -169,7 +167,8 @@ class Loop:
             keep_freed_memory()
         if rl.memory_limit_gb:
             self._job.rollout_config.kv_cache_tokens = plan.kv_tokens
-            memory.limit_allocator(device, plan.at_hand)
+            if device.type == "cuda":
+                stack.enter_context(memory.allocator_limit(device, plan.at_hand))
         return budget
 
     def _resume(self, found: Found) -> None:
@@ -179,5 +178,5 @@ class Loop:
         self._rollout.sync_weights(step)
         self._history = [row for row in found.history if row["step"] < step]
         state.step, state.metrics = step, next((r for r in found.history if r["step"] == step), manifest["metrics"])
-        self._last_step = manifest["last_of"] or 0
-        state.should_stop = self._rl.steps <= self._last_step
+        self._finished_for = manifest["last_of"] or 0
+        state.should_stop = self._rl.steps <= self._finished_for

@@ -47,9 +47,14 @@ def explaining(phase: str, budget: int | None = None) -> Iterator[None]:
         raise OutOfMemory(f"Out of memory while {phase}. {ADVICE[phase]}.{detail} {first_line(error):.300}") from error
 
 
-def limit_allocator(device: torch.device, size: int) -> None:
-    if device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(size / torch.cuda.get_device_properties(device).total_memory, device)
+@contextmanager
+def allocator_limit(device: torch.device, size: int) -> Iterator[None]:
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.get_device_properties(device).total_memory, device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 class Shape(NamedTuple):
