@@ -69,7 +69,7 @@ def test_a_finished_run_does_not_pass_for_one_with_other_settings(run, tmp_path)
     assert_refused(run, "holds a finished run", model=plain_grpo.load(run["rl"]["model"]))
     assert_refused(varied(run, steps=9), "last checkpoint is gone")
     (tmp_path / "run/run.json").unlink()
-    assert_refused(run, "no checkpoints to resume from")
+    assert_refused(run, "without run.json")
 
 
 def test_a_second_live_run_is_refused(config):
@@ -100,6 +100,37 @@ def test_damage_is_named_and_a_torn_line_is_mended(run, crashed, tmp_path):
     Trainer(run).train()
     Trainer(control := beside(run)).train()
     assert ranks.outcome(run) == ranks.outcome(control)
+
+
+def test_what_users_do_to_a_runs_folder(run, tmp_path, caplog):
+    Trainer(run).train()
+    folder = tmp_path / "run"
+    rows = [json.dumps(row | {"note": "hi"}, sort_keys=True) for row in tiny.read_lines(folder / "metrics.jsonl")]
+    (folder / "metrics.jsonl").write_text("\r\n\r\n".join(rows) + "\r\n", encoding="utf-8-sig")
+    (folder / "final/README.md").write_text("my card")
+    (folder / "final").rename(tmp_path / "elsewhere")
+    (folder / "final").symlink_to(tmp_path / "elsewhere")
+    resolved = json.loads((folder / "config.json").read_text())
+    resolved["rl"]["reward"][0]["name"] = shutil.copy(run["rl"]["reward"].split(":")[0], tmp_path) + ":digits"
+    for steps in 4, 5, 6:
+        assert len(Trainer(varied(resolved, steps=steps, report={"steps": [77]})).train()) == steps
+    assert "Changed since" not in caplog.text and "has no step 77" in caplog.text
+    assert (folder / "final/README.md").read_text() == "my card" and not list(folder.glob("*.partial"))
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write("oops\n")
+    assert_refused(varied(run, steps=7), r"metrics.jsonl, line \d+, is not")
+
+
+def test_a_starting_adapter_is_known_by_its_weights(project, tmp_path):
+    Trainer(first := lasting(project, tmp_path / "first", 2, 1, lora={"r": 2})).train()
+    config = lasting(project, tmp_path / "run", 2, 1, lora={"adapter": str(tmp_path / "first/final")})
+    Trainer(config).train()
+    copy = shutil.copytree(tmp_path / "first/final", tmp_path / "copy")
+    Trainer(varied(first, steps=2)).train()
+    assert_refused(varied(config, steps=2), "the starting adapter")
+    assert len(Trainer(varied(config, steps=2, lora={"adapter": str(copy)})).train()) == 2
+    with pytest.raises(InputError, match=r"Set rl.lora.adapter"):
+        Trainer(varied(config, model=str(copy)))
 
 
 def test_a_checkpoint_of_format_1_resumes(project, tmp_path):

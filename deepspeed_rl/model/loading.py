@@ -36,6 +36,8 @@ def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
 def load_config(name: str) -> PreTrainedConfig:
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise InputError(f"rl.model: there is no folder {name!r}. Give a model's folder, or its name on the Hub.")
+    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        raise InputError(f"{name!r} is an adapter. Set rl.lora.adapter to it, and rl.model to its base model.")
     config = _load(AutoConfig, "config", name, trust_remote_code=False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"rl.model: {name!r} is a {config.model_type} model. Choose a causal language model.")

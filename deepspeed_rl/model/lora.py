@@ -1,8 +1,10 @@
 """LoRA through peft. Adapters are never merged during a run, so the base weights never change."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -20,7 +22,7 @@ class LoraSettings:
     alpha: float | None = None  # None: twice r
     target_modules: list[str] | str = "all-linear"  # as in peft
     adapter: str | None = None  # a trained one to start from; its own config replaces the three above
-    merge: bool = False  # final/ holds the merged model
+    merge: bool = False  # final/ and exports hold the merged model
 
     def __post_init__(self) -> None:
         if self.r < 1 or (self.alpha is not None and not self.alpha > 0):
@@ -40,6 +42,12 @@ def check_adapter(trained: str | None) -> None:
         raise InputError(f"rl.lora.adapter: {first_line(error)}. Give a folder that peft has saved.") from None
     if kind != "LORA":
         raise InputError(f"rl.lora.adapter: {trained!r} is {kind}, not LoRA.")
+
+
+def adapter_hash(trained: str) -> str:
+    """Of a folder's weights. A name on the Hub stands for itself."""
+    paths = sorted(Path(trained).glob("adapter_model.*"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()[:16] if paths else trained
 
 
 def add_adapter(model: PreTrainedModel, settings: LoraSettings, trained: str | None, with_reference: bool) -> Any:

@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done. What is unfinished has a name that ends in .partial."""
 
+import errno
 import json
 import os
 import shutil
@@ -30,7 +31,8 @@ def sync(path: Path) -> None:
 
 def sync_tree(folder: Path) -> None:
     for path in *folder.rglob("*"), folder:
-        sync(path)
+        if not path.is_symlink():
+            sync(path)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -61,7 +63,9 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def remove(folder: Path) -> None:
     """Renamed first, so that half a folder is never taken for a whole one."""
-    if folder.exists():
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
         shutil.rmtree(doomed := partial(folder.with_name(f"{folder.name}.old")), ignore_errors=True)
         shutil.rmtree(folder.rename(doomed), ignore_errors=True)
 
@@ -86,9 +90,11 @@ def writing(path: Path) -> Iterator[None]:
             raise
         free = shutil.disk_usage(next(place for place in path.absolute().parents if place.exists())).free
         shutil.rmtree(partial(path), ignore_errors=True)
+        is_full = getattr(system, "errno", None) in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = f"The disk had {free / 2**30:.2f} GiB free. Make room" if is_full else "Mend that"
         raise InputError(
-            f"Cannot write {path}: {getattr(system, 'strerror', None) or 'a write fell short'}. The disk had "
-            f"{free / 2**30:.2f} GiB free. Earlier checkpoints are whole: make room, and run the same command."
+            f"Cannot write {path}: {getattr(system, 'strerror', None) or 'a write fell short'}. {advice}, and run the "
+            "same command. Earlier checkpoints are whole."
         ) from error
 
 

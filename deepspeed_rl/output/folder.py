@@ -55,7 +55,7 @@ class RunFolder:
                 raise InputError(f"{self.path} has a config.json that is not a run's. {ELSEWHERE}")
             return Found([])
         if (record := self.record()) is None:
-            raise InputError(f"{self.path} already holds a run, which has no checkpoints to resume from. {ELSEWHERE}")
+            raise InputError(f"{self.path} already holds a run, and cannot resume it without run.json. {ELSEWHERE}")
         self.run_id, changes = record["id"], identity.changes(record["settings"], settings)
         if fixed := [text for key, text in changes.items() if identity.FIXED.fullmatch(key)]:
             raise InputError(f"{self.path} already holds a run, and not this one: {'; '.join(fixed)}. {ELSEWHERE}")
@@ -64,12 +64,17 @@ class RunFolder:
         if is_finished and changes:
             raise InputError(
                 f"{self.path} already holds a run that has finished, and {'; '.join(changes.values())}. "
-                f"Raise rl.steps to continue it so. Or: {ELSEWHERE}"
+                f"Raise rl.steps to continue it so, or use --export or --eval-only. Or: {ELSEWHERE}"
             )
         if self.final.exists() and not is_finished and max(saved, default=0) < mark.get("step", 1):
-            raise InputError(f"{self.path} already holds a run, whose last checkpoint is gone. {ELSEWHERE}")
+            raise InputError(
+                f"{self.path} already holds a run, whose last checkpoint is gone. To go on after step "
+                f"{max(saved, default=0)} and replace the later ones, move {self.final} away. Or: {ELSEWHERE}"
+            )
         for text in changes.values():
             logger.warning("Changed since the run began: %s.", text)
+        if saved and any(map(identity.SHAPE_SCORES.fullmatch, changes)):
+            logger.warning("The best checkpoint is still chosen among all scores, those from before this change too.")
         checkpoint = self.checkpoints.open(saved[-1]) if saved else None
         if is_finished and checkpoint and checkpoint.step < mark["step"]:
             checkpoint = None
@@ -81,7 +86,14 @@ class RunFolder:
     def history(self) -> list[dict[str, float]]:
         self.metrics.scan()
         rows = self.metrics.read(self.metrics.steps)
-        return [{key: math.nan if value is None else value for key, value in row.items()} for row in rows]
+        return [
+            {
+                key: math.nan if value is None else value
+                for key, value in row.items()
+                if isinstance(value, int | float | None)
+            }
+            for row in rows
+        ]
 
     def begin(self, step: int, config: Mapping[str, Any], settings: Mapping[str, Any], start_weights: str) -> None:
         """Forgets what came after the checkpoint of `step`. That step's metrics are logged again."""

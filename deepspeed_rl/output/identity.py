@@ -8,14 +8,15 @@ from typing import Any
 
 # A checkpoint means nothing without these. All other settings may change when a run resumes.
 FIXED = re.compile(
-    r"rl\.(algorithm\b.*|lora(?!\.merge)\b.*|seed|prompts_per_step)"
+    r"rl\.(algorithm\b.*|lora(?!\.merge|\.adapter)\b.*|seed|prompts_per_step)"
     r"|rl\.(sources\.\d+\.)?(name|weight|env|env\.id|workflow|data\.shuffle)|rl\.sources"
-    r"|the (rows|rewards) of .*|precision|data_types\..*|fp16\.(?!enabled).*"
+    r"|the .*|precision|data_types\..*|fp16\.(?!enabled).*"
     r"|optimizer\.(type|params\.(torch_adam|amsgrad|centered))"
     # ZeRO's shards are loaded by position, so only what is known to leave their layout alone may change.
     r"|zero_optimization\.(?!stage3_|offload_param|.*bucket_size|.*pin_memory|overlap_comm|contiguous_gradients).*"
 )
 WITHOUT_EFFECT = re.compile(r"rl\.(output_dir|steps|report\..*)")  # on what a step does
+SHAPE_SCORES = re.compile(r"rl\.((eval\.)?sampling\..*|eval\.pass_reward|(sources\.\d+\.)?(reward|data\.eval.*))")
 SHAPE_ROLLOUTS = re.compile(
     r"rl\.(max_staleness|sampling\..*|(sources\.\d+\.)?(reward|data|env|workflow_args|tools).*)"
 )
@@ -35,7 +36,8 @@ def flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
         for name, each in value.items():
             yield from flatten(each, f"{key}.{name}".lstrip("."))
     else:
-        yield key, json.loads(json.dumps(value, default=dataclasses.asdict))
+        text = json.dumps(value, default=dataclasses.asdict)
+        yield key, json.loads(re.sub(r'(?<=")[^"]*/(?=[^"/]+\.py:\w+")', "", text))  # a user's code may move
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:

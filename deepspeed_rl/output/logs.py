@@ -1,4 +1,4 @@
-"""A JSON Lines file whose rows begin with their step, and come in its order."""
+"""A JSON Lines file whose rows come in the order of their steps."""
 
 import json
 import os
@@ -24,12 +24,12 @@ class StepLog:
         """Finds the steps, up to a line that a crash has torn."""
         self._spans, end = {}, 0
         with open(self.path if self.path.exists() else os.devnull, "rb") as file:
-            for line in file:
+            for number, line in enumerate(file, 1):
                 if not line.endswith(b"\n") or b"\0" in line:
                     break
-                if not (head := re.match(rb'\{"step": ?(\d+)[,}]', line)):
-                    raise InputError(f"{self.path} has a line that no run wrote: {line[:60]!r}. Remove it.")
-                self._note(int(head[1]), end, end := end + len(line))
+                start, end = end, end + len(line)
+                if line.strip():
+                    self._note(self._step_of(line, number), start, end)
 
     def rewind(self, step: int) -> None:
         """Keeps the steps before this one."""
@@ -51,10 +51,17 @@ class StepLog:
             with self.path.open("rb") as file:
                 file.seek(start)
                 try:
-                    rows += map(json.loads, file.read(end - start).splitlines())
+                    rows += map(json.loads, filter(bytes.strip, file.read(end - start).splitlines()))
                 except ValueError as error:
                     raise InputError(f"{self.path} is damaged after byte {start}: {error}. Mend that line.") from None
         return rows
+
+    def _step_of(self, line: bytes, number: int) -> int:
+        head = re.match(rb'\{"step": (\d+)[,}]', line)  # spares parsing gigabytes of samples
+        try:
+            return int(head[1] if head else json.loads(line)["step"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.path}, line {number}, is not a JSON object with a step. Mend it.") from None
 
     def _note(self, step: int, start: int, end: int) -> None:
         self._spans[step] = self._spans.get(step, (start,))[0], end

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from ..errors import printable
+from ..errors import printable, warn_once
 from .charts import Chart, chart
 from .logs import StepLog
 
-SHOWN_STEPS, SHOWN_GROUPS, SHOWN_SAMPLES, SHOWN_CHARACTERS, SHOWN_CURVES = 5, 4, 16, 6000, 6
+SHOWN_STEPS, SHOWN_GROUPS, SHOWN_SAMPLES, SHOWN_CHARACTERS = 5, 4, 16, 6000
 CHARTS = {
     "Reward": r"reward/(?!timeouts)[^/]+|source/[^/]+/reward",
     "Evaluation": r"eval/(.+/)?(?<!/reward/)reward|eval/pass@\d+",
@@ -77,13 +77,13 @@ def _charts(history: Rows) -> list[Chart]:
     if sum(bool(re.fullmatch(r"reward/(?!timeouts|mean)[^/]+", key)) for key in keys) == 1:  # it is the mean
         keys = [key for key in keys if key == "reward/mean" or not key.startswith("reward/")]
     return [
-        chart(title, sorted((key for key in keys if re.fullmatch(pattern, key)), key=_rank)[:SHOWN_CURVES], history)
+        chart(title, sorted((key for key in keys if re.fullmatch(pattern, key)), key=_rank), history)
         for title, pattern in CHARTS.items()
     ]
 
 
-def _rank(key: str) -> tuple[bool, int]:
-    return key not in ("reward/mean", "eval/reward"), key.count("/")
+def _rank(key: str) -> tuple[bool, bool, int]:
+    return key not in ("reward/mean", "eval/reward"), "pass@" in key, key.count("/")
 
 
 def _groups(rows: list[dict[str, Any]]) -> list[Group]:
@@ -111,8 +111,10 @@ def render(
     history: Rows, samples: StepLog, chosen: Sequence[int], config: Mapping[str, Any], status: str,
     warnings: Sequence[str],
 ) -> str:  # fmt: skip
-    logged = samples.steps
+    logged, steps = samples.steps, config["rl"]["steps"]
     spread = {logged[round(i * (len(logged) - 1) / (SHOWN_STEPS - 1))] for i in range(SHOWN_STEPS) if logged}
+    if absent := [step for step in chosen if step not in logged and not max(logged, default=0) < step <= steps]:
+        warn_once(f"rl.report.steps: samples.jsonl has no step {absent[0]}.")
     times = {name: sum(row.get(key, 0) for row in history) for name, key in (PHASES | {"flips": "time/flip"}).items()}
     times["rollout"] -= times["flips"]
     return _template().render(

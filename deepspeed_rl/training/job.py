@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..experience import Task
 from ..model.limits import ModelLimits
 from ..model.loading import load_config, load_tokenizer
-from ..model.lora import check_adapter
+from ..model.lora import adapter_hash, check_adapter
 from ..model.twin import language_model
 from ..model.vocabulary import Vocabulary
 from ..output import identity
@@ -50,7 +50,6 @@ class Job:
         else:
             self.model, model_config = model, language_model(model).config
         self.model_name = self.model if isinstance(self.model, str) else model_config.name_or_path
-        self.given_model = os.fspath(model) if isinstance(self.model, str) else self.model_name
         if tokenizer is None and not self.model_name:
             raise InputError("The model does not say where its tokenizer is. Pass Trainer(..., tokenizer=...).")
         self.tokenizer = load_tokenizer(self.model_name) if tokenizer is None else tokenizer
@@ -125,11 +124,16 @@ class Job:
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
-        """The settings by dotted key. DeepSpeed's are as written, since an "auto" may follow rl.steps."""
-        known = dict(identity.flatten(self.config.rl, "rl")) | dict(identity.flatten(self.config.deepspeed, ""))
-        known = {key: value for key, value in known.items() if key not in ("$schema", "zero_optimization")}
-        known |= {"rl.model": self.given_model, "precision": self.precision}
-        known |= {"zero_optimization.stage": self.stage, "optimizer.type": self.deepspeed["optimizer"]["type"]}
+        """The resolved settings by dotted key, and what stands for the files that they name."""
+        rl, resolved = self.config.rl, self.resolved_config()
+        blocks = resolved["rl"]["sources"] or [resolved["rl"]]
+        keys = [f"rl.sources.{index}.reward" for index in range(len(rl.sources))] or ["rl.reward"]
+        known = dict(identity.flatten(rl, "rl")) | dict(identity.flatten(resolved | {"rl": {}}, ""))
+        for key, block in zip(keys, blocks, strict=True):
+            known |= identity.flatten(block["reward"], key)
+        model = os.path.realpath(self.model_name) if os.path.isdir(self.model_name) else self.model_name
+        known |= {"rl": "set", "rl.model": model, "precision": self.precision, "zero_optimization.stage": self.stage}
+        known["the starting adapter"] = rl.lora and rl.lora.adapter and adapter_hash(self.model_path(rl.lora.adapter))
         for source in self.sources:
             name = f"source {source.name!r}" if source.name else "this run"
             known[f"the rows of {name}"] = source.table and source.table.fingerprint()

@@ -198,7 +198,12 @@ class MemoryPlan:
             ),
         ):  # fmt: skip
             if needed > at_hand:
-                raise OutOfMemory(f"{what} need {_size(needed)} on each rank, which has {_size(at_hand)}. {advice}.")
+                limit = " under rl.memory_limit_gb" * (
+                    at_hand == int((self._job.config.rl.memory_limit_gb or -1) * GIB)
+                )
+                raise OutOfMemory(
+                    f"{what} need {_size(needed)} on each rank, which has {_size(at_hand)}{limit}. {advice}."
+                )
         if sequence * self.token_activations > self._room_for_activations:
             warn_once(f"A sequence of the full {sequence:,} tokens may not fit while training. {ADVICE['training']}.")
 

@@ -20,6 +20,7 @@ from ..model.loading import copy_to_cpu, fingerprint, load_model, save_model
 from ..model.policy import ActionModel, Critic, Policy, Row
 from ..model.twin import language_model, replicate
 from ..output import files
+from ..output.folder import FINAL_MARK
 from ..rollout.hf import HFRollout
 from ..rollout.hybrid import HybridEngineRollout
 from . import ranks
@@ -133,11 +134,18 @@ def load_as(source: Any, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def write_model(job: "Job", holder: Any, folder: Path) -> None:
-    """The folder appears whole or not at all."""
+    """The folder appears whole or not at all. What the user has added to an earlier one, such as a card, stays."""
     is_merged = job.config.rl.lora and job.config.rl.lora.merge
     with files.writing(folder):
         shutil.rmtree(files.partial(folder), ignore_errors=True)
         save_model(holder.merge_and_unload() if is_merged else holder, job.tokenizer, files.partial(folder))
+        if folder.is_dir():
+            new = {path.name for path in files.partial(folder).iterdir()} - {"README.md"}
+            ours = shutil.ignore_patterns(*new, "model*.safetensors*", "adapter_*", "config.json", FINAL_MARK)
+            shutil.copytree(
+                folder, files.partial(folder), symlinks=True, dirs_exist_ok=True,
+                ignore=lambda place, names: ours(place, names) if Path(place) == folder else (),
+            )  # fmt: skip
         files.publish(folder)
 
 

@@ -33,8 +33,15 @@ logger = logging.getLogger(__name__)
 def _choose(job: Job, folder: RunFolder, name: int | str | None) -> Checkpoint | None:
     if name is None:
         record = folder.record()
-        is_its_model = record and isinstance(job.model, str) and record["settings"]["rl.model"] == job.given_model
-        name = "last" if is_its_model and (folder.checkpoints.steps() or folder.final.exists()) else 0
+        is_its_model = (
+            record and isinstance(job.model, str) and record["settings"]["rl.model"] == job.identity["rl.model"]
+        )
+        name = "last" if is_its_model and folder.checkpoints.steps() else 0
+        if is_its_model and not name and folder.final.exists():
+            key = "rl.lora.adapter" if (folder.final / "adapter_config.json").exists() else "rl.model"
+            raise InputError(f"{folder.path} has no checkpoint. Add --set {key}={folder.final} --eval-only 0.")
+        if not name and isinstance(job.model, str):
+            logger.info("%s has no checkpoint of this model, so it is evaluated as it is.", folder.path)
     return None if str(name) == "0" else folder.checkpoints.choose(name, folder.history())
 
 
@@ -57,6 +64,9 @@ def _trained(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Any:
     if not (is_given and is_replaced) and fingerprint(model) != (folder.record() or {}).get("start_weights"):
         raise InputError(f"{checkpoint.path} does not belong to this config: its run started from other weights.")
     holder = _with_adapter(job, model) if job.config.rl.lora else model
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    if stray := [name for name, each in weights.items() if ".lora_" in name and shapes.get(name) != each.shape]:
+        raise InputError(f"{checkpoint.path} does not belong to this config: its adapter differs in {stray[0]}.")
     model.load_state_dict(weights, strict=False)
     return holder
 
@@ -91,6 +101,7 @@ def evaluate(
     callbacks.call("on_evaluation", state)
     if state.rank == 0:
         result = {"step": state.step, "weights": weights, "sampling": dataclasses.asdict(rl.eval_sampling)}
+        result |= {"pass_reward": rl.eval.pass_reward}
         metrics = {key: value if math.isfinite(value) else None for key, value in state.metrics.items()}
         place = folder.log_evaluation(result | metrics, samples(groups, job.sources, job.vocabulary))
         logger.info("The result and its samples are in %s", place)
