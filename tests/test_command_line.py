@@ -51,7 +51,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(config, path, tmp_path):
     overrides = "--set", f"rl.model={tmp_path / 'model'}", "--set", "rl.data.train=rows.jsonl"
     result = tiny.run("python", "train.py", "--config", path, "--dry-run", *overrides)
     tiny.assert_succeeded(result)
-    assert all(text in result.stdout for text in ("1 for training", "'<bos>u:1+1=<eos>a:'", r"'\x1b[2J'"))
+    assert all(text in result.stdout for text in ("1 for training", "'<bos>u:1+1=<eos>a:'", r"'\x1b[2J'", "KV cache"))
     assert not Path(config["rl"]["output_dir"]).exists()
 
     result = tiny.run("python", "train.py", "--config", path, *overrides)

@@ -34,6 +34,18 @@ def test_a_run_that_cannot_fit_is_refused_before_any_weights_are_read(config, tm
     weights = 1000 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096) + 2 * 32000 * 4096 + 4096
     with pytest.raises(InputError, match=f"need {8 * weights / 2**30:,.1f} GiB on each rank.*rl.lora"):
         Trainer(config).train()
+    assert "would not fit here" in Trainer(config).describe()
+
+
+def test_the_plan_counts_a_reward_model(config, tmp_path, tokenizer):
+    sizes = transformers.LlamaConfig(**tiny.SIZES, num_labels=1)
+    classifier = transformers.LlamaForSequenceClassification(sizes)
+    classifier.save_pretrained(tmp_path / "rm"), tokenizer.save_pretrained(tmp_path / "rm")
+    config["rl"]["reward"] = [{"name": "reward_model", "args": {"model": str(tmp_path / "rm")}}]
+    job = Trainer(config)._job
+    (scorer,) = job.sources[0].reward.scorers.values()
+    scorer.start()
+    assert MemoryPlan(job, ranks=1).held["reward models"] == sum(p.nbytes for p in scorer._model.parameters())
 
 
 def test_the_plans_activations_are_what_autograd_keeps(config):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from ..errors import InputError, warn_once
 from ..kernels.last_number import ByteTable, match_last_number
@@ -58,9 +59,18 @@ class ModelScorer(Scorer):
         self._batch_size = 1 if self._pad_id is None else max(1, batch_size)  # it finds a row's end by the pad id
         self._model: Any = None
 
-    def start(self) -> None:
+    @property
+    def _dtype(self) -> torch.dtype:
         has_bf16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self._model = load_classifier(self._path, torch.bfloat16 if has_bf16 else torch.float32).to(self._device)
+        return torch.bfloat16 if has_bf16 else torch.float32
+
+    def weight_bytes(self) -> int:
+        with torch.device("meta"):
+            model = AutoModelForSequenceClassification.from_config(load_classifier_config(self._path))
+        return model.num_parameters() * self._dtype.itemsize
+
+    def start(self) -> None:
+        self._model = load_classifier(self._path, self._dtype).to(self._device)
 
     def close(self) -> None:
         self._model = None

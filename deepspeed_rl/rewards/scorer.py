@@ -40,6 +40,10 @@ class Scorer(ABC):
     def check_columns(self, columns: Collection[str], has_answers: bool, source: str) -> None:  # noqa: B027
         """Raises InputError, before any training, if the data lacks what the reward needs."""
 
+    def weight_bytes(self) -> int:
+        """What `start` puts on the device."""
+        return 0
+
     def start(self) -> None:  # noqa: B027
         """Loads what is too heavy for a dry run."""
 

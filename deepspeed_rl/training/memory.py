@@ -1,5 +1,6 @@
 """An estimate of a rank's memory, made before any weights are loaded, and what to say when memory runs out."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -115,6 +116,9 @@ class MemoryPlan:
         for guest in (each for each in rl.auxiliary_models.values() if not each.base_url):
             size = shape_of(job.model_path(guest.model)).weights * self._size
             self.held["auxiliary"] = self.held.get("auxiliary", 0) + size
+        scorers = (each for source in job.sources if source.reward for each in source.reward.scorers.values())
+        if size := sum(scorer.weight_bytes() for scorer in scorers):
+            self.held["reward models"] = size
 
         is_gathered = self._stage == 3 and (ranks > 1 or (self._on_gpu and offloads(job.deepspeed, "param")))
         self.gathered = policy.weights * self._size * is_gathered
@@ -219,6 +223,19 @@ class MemoryPlan:
         ]
         lines = (f"  {name:<14}{_size(size):>10}  {note}".rstrip() for name, size, note in rows)
         return "\n".join([f"memory:   {_size(self.at_hand)} at hand on a rank, of which, by estimate:", *lines])
+
+
+def preview(job: Job, ranks: int) -> str:
+    """The plan of a new run on this machine. It refuses nothing: a dry run may be on a smaller one."""
+    job = copy.copy(job)
+    plan = MemoryPlan(job, ranks)
+    job.is_checkpointed |= plan.needs_checkpointing
+    text = plan.describe(job.config.rl.micro_batch_tokens or min(MOST_TOKENS[job.device.type], plan.affordable_tokens))
+    try:
+        plan.check()
+    except OutOfMemory as error:
+        return f"{text}\nThis would not fit here. {error}"
+    return text
 
 
 def _size(size: float) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config import Config, read_config
 from ..data.locate import Data
-from . import standalone
+from . import memory, ranks, standalone
 from .callbacks import Callback, Callbacks
 from .job import Job
 from .loop import train
@@ -42,8 +42,8 @@ class Trainer:
         self._callbacks = Callbacks(callbacks)
 
     def describe(self) -> str:
-        """The rows, the columns and the first prompts, as the model and the reward will see them."""
-        return self._job.describe()
+        """The rows, the columns and the first prompts, as the model and the reward will see them; the memory plan."""
+        return f"{self._job.describe()}\n\n{memory.preview(self._job, ranks.world_size())}"
 
     def train(self) -> list[dict[str, float]]:
         """Runs the steps that are left, writes `final/`, and returns metrics.jsonl's rows. All ranks call it.
