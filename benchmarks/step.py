@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 import torch
 from floor import floor, measure_device
-from workloads import ON_GPU, WORKLOADS, machine, now, print_table, report, run_alone
+from workloads import DTYPE, ON_GPU, WORKLOADS, machine, now, print_table, report, run_alone
 
 from deepspeed_rl.rewards import last_number
 
@@ -82,7 +82,8 @@ def time_trl(config: dict[str, Any], objects: dict[str, Any], micro_batch: int) 
         lr_scheduler_type="constant", num_generations=samples, max_completion_length=rl["sampling"]["max_new_tokens"],
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=rl["prompts_per_step"] * samples // micro_batch,
-        bf16=ON_GPU, use_cpu=not ON_GPU, gradient_checkpointing=False, report_to="none", save_strategy="no",
+        bf16=ON_GPU or config["bf16"]["enabled"] is True, use_cpu=not ON_GPU, gradient_checkpointing=False,
+        report_to="none", save_strategy="no",
     )  # fmt: skip
     GRPOTrainer(
         objects["model"], reward, arguments, Dataset.from_list(objects["data"]),
@@ -103,11 +104,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--trl-micro-batch", type=int, default=8 if ON_GPU else 16, help="0 leaves TRL out")
     parser.add_argument("--lora", action="store_true", help="ours trains an adapter; TRL and the floor do not")
+    parser.add_argument("--bf16", action="store_true", help="on a CPU too, where it pays if the processor has it")
     parser.add_argument("--memory-limit-gb", type=float, help="for ours")
     parser.add_argument("--alone", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.alone:
         config, objects = setting(args.workload, args.steps + 1)
+        config["bf16"]["enabled"] = args.bf16 or "auto"
         with tempfile.TemporaryDirectory() as config["rl"]["output_dir"]:
             if args.alone == "TRL":
                 return report(time_trl(config, objects, args.trl_micro_batch))
@@ -119,13 +122,15 @@ def main() -> None:
         args.trl_micro_batch = 0
     names = [f"deepspeed_rl, ZeRO-{stage}" for stage in args.stages] + ["TRL"] * bool(args.trl_micro_batch)
     rows = {name: run_alone(name) for name in names}
-    bandwidth, flops = measure_device()
-    if args.workload != QUICK_START:
+    dtype = torch.bfloat16 if args.bf16 else DTYPE
+    if args.workload != QUICK_START and dtype == DTYPE:
+        bandwidth, flops = measure_device()
+        print(f"The floor is that of {bandwidth / 1e9:,.0f} GB/s and {flops / 1e9:,.0f} GFLOP/s.")
         rows["floor"] = floor(WORKLOADS[args.workload], bandwidth, flops)
     for row in filter(None, rows.values()):
         row |= {"step / floor": row["step"] / rows["floor"]["step"]} if "floor" in rows else {}
         row |= {"TRL / step": rows["TRL"]["step"] / row["step"]} if rows.get("TRL") else {}
-    print(f"{args.workload} on {machine()}; {bandwidth / 1e9:,.0f} GB/s, {flops / 1e9:,.0f} GFLOP/s")
+    print(f"{args.workload} on {machine(dtype)}")
     print_table(rows)
     if not all(rows.values()):
         raise SystemExit(1)

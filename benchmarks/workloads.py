@@ -99,11 +99,11 @@ def now() -> float:
     return time.perf_counter()
 
 
-def machine() -> str:
+def machine(dtype: torch.dtype = DTYPE) -> str:
     names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     cpu = f"{names[0].split(': ')[1] if names else platform.machine()}, {torch.get_num_threads()} threads"
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "deepspeed", "triton"))
-    return f"{torch.cuda.get_device_name() if ON_GPU else cpu}; {DTYPE}; {packages}"
+    return f"{torch.cuda.get_device_name() if ON_GPU else cpu}; {dtype}; {packages}"
 
 
 def run_alone(contender: str, *command: Any) -> dict[str, Any]:
