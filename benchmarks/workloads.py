@@ -34,6 +34,7 @@ QWEN_1_5B = Shape("qwen2", 1536, 8960, 28, 12, 2, 151936)
 QWEN_7B = Shape("qwen2", 3584, 18944, 28, 28, 4, 152064, tie_word_embeddings=False)
 SMOLLM_135M = Shape("llama", 576, 1536, 30, 9, 3, 49152)
 TINY = Shape("qwen2", 64, 128, 2, 4, 2, 1024)
+MINUTE = Shape("qwen2", 16, 16, 1, 1, 1, 64)
 
 
 class Workload(NamedTuple):
@@ -89,7 +90,8 @@ WORKLOADS = {
     "cpu-short": Workload(SMOLLM_135M, 8, 8, 40, 16),
     "cpu": Workload(SMOLLM_135M, 8, 8, 128, 64),
     "tiny": Workload(TINY, 2, 4, 16, 8),
-    "tiny-long-tail": Workload(Shape("qwen2", 16, 16, 1, 1, 1, 64), 32, 8, 256, 4096, 400),  # to count steps
+    "tiny-standard": Workload(MINUTE, 32, 8, 256, 512),  # to time the host
+    "tiny-long-tail": Workload(MINUTE, 32, 8, 256, 4096, 400),  # to count steps
 }
 
 

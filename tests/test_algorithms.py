@@ -10,6 +10,9 @@ import torch
 from deepspeed_rl.algorithms import losses
 from deepspeed_rl.algorithms.advantages import ADVANTAGES, Rollouts, whiten
 from deepspeed_rl.algorithms.settings import PRESETS, AlgorithmSettings
+from deepspeed_rl.experience import Experience
+from deepspeed_rl.training.compact import compacted
+from deepspeed_rl.training.step_data import StepData
 
 NONE = math.nan
 
@@ -188,3 +191,20 @@ def test_losses_and_gradients_equal_trls(name):
 def test_rloos_gradient_is_trls_but_for_the_denominator():
     (_, ours, _), (_, theirs, _) = beside_trl(pytest.importorskip("trl").RLOOTrainer, PRESETS["rloo"], {}, True)
     torch.testing.assert_close(ours * LENGTHS.sum(), theirs * len(LENGTHS))
+
+
+@pytest.mark.parametrize("form", [lambda experience: experience, compacted], ids=["lists", "arrays"])
+def test_a_turns_reward_lies_on_the_nearest_action_of_its_own_episode(form):
+    def sequence(lengths, rewards):
+        n = sum(lengths)
+        values = [1] * (n + 1), [False] + [True] * n, [0.0] * n, [0] * n
+        return form(Experience(*values, reward=sum(rewards), turn_lengths=lengths, turn_rewards=rewards))
+
+    episodes = [
+        [sequence([2, 0], [1.0, 2.0]), sequence([1], [4.0])],
+        [sequence([0], [8.0])],
+        [sequence([0, 2], [16.0, 32.0])],
+    ]
+    rollouts = StepData([episodes], 0, torch.device("cpu")).rollouts(AlgorithmSettings(overlong_penalty=0), 100)
+    assert rollouts.rewards.tolist() == [7, 8, 48] and rollouts.episode.tolist() == [0, 0, 0, 2, 2]
+    assert rollouts.turn.tolist() == [0, 0, 2, 1, 1] and rollouts.action_rewards.tolist() == [0, 3, 4, 16, 32]

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import statistics
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import tiny
 import torch
 
-from deepspeed_rl import Trainer
+from deepspeed_rl import Callback, Trainer
 from deepspeed_rl.rewards import last_number
 
 
@@ -84,3 +85,35 @@ def test_a_scheduler_steps_once_an_update(config, stage):
     config["scheduler"] = {"type": "StepLR", "params": {"step_size": 1, "gamma": 0.5}}
     config["rl"]["micro_batch_tokens"] = 16
     assert [row["lr"] for row in Trainer(config).train()] == [0.1, 0.05, 0.025]
+
+
+def test_a_callback_gets_plain_lists_and_its_changes_are_trained_on_and_logged(config):
+    class Flatten(Callback):
+        def on_rollout(self, state, experiences):
+            for e in experiences:
+                assert {type(each) for each in (e.tokens, e.action_mask, e.logprobs, e.versions)} == {list}
+                assert {type(flag) for flag in e.action_mask} == {bool} and set(e.versions) == {state.step - 1}
+                e.reward, e.logprobs = 7.0, [logprob - 0.5 for logprob in e.logprobs]
+
+    config["rl"] |= {"steps": 2}
+    last = [row for row in Trainer(config, callbacks=[Flatten()]).train() if row["step"]][-1]
+    assert last["groups/no_signal"] == 1 and last["logprob_gap"] == pytest.approx(0.5, abs=0.05)
+    assert {row["reward"] for row in tiny.read_lines(Path(config["rl"]["output_dir"]) / "samples.jsonl")} == {7.0}
+
+
+def test_old_objects_are_spared_from_the_second_step_until_the_run_ends_or_fails(config):
+    def is_collectable():
+        return any(each is config for each in gc.get_objects())
+
+    seen = []
+
+    class Fail(Callback):
+        def on_step(self, state):
+            seen.append(is_collectable())
+            if state.step == 2:
+                raise ZeroDivisionError
+
+    config["rl"] |= {"steps": 3}
+    with pytest.raises(ZeroDivisionError):
+        Trainer(config, callbacks=[Fail()]).train()
+    assert seen == [True, False] and is_collectable()

@@ -43,6 +43,11 @@ class Callbacks:
             if isinstance(callback, type) or not any(hasattr(callback, event) for event in events):
                 raise InputError(f"A callback is an object with some of {', '.join(events)}; got {callback!r:.80}.")
 
+    def define(self, event: str) -> bool:
+        """Whether any has a method of its own for it."""
+        methods = (getattr(callback, event) for callback in self._callbacks if hasattr(callback, event))
+        return any(getattr(method, "__func__", None) is not getattr(Callback, event) for method in methods)
+
     def call(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:
             if hasattr(callback, event):

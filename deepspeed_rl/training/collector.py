@@ -18,6 +18,7 @@ from ..seeds import episode_seed
 from ..settings import Settings
 from ..workflows.results import Status
 from . import ranks, saved_groups
+from .compact import compacted
 from .sources import Source
 from .task_stream import Position, TaskStream, eval_tasks
 from .watch import Watch
@@ -29,7 +30,7 @@ class Group(NamedTuple):
     source: int
     task: Task
     status: Status
-    episodes: list[list[Experience]]
+    episodes: list[list[Experience]]  # compacted
 
 
 class _Slot(NamedTuple):
@@ -41,7 +42,7 @@ class _Slot(NamedTuple):
 
 
 def _with_episodes(slot: _Slot, result: tuple[Status, list[Experience]]) -> Group:
-    return Group(slot.source, slot.task, result[0], episodes_of(result[1]))
+    return Group(slot.source, slot.task, result[0], episodes_of(map(compacted, result[1])))
 
 
 class Collector:

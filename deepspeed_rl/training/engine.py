@@ -1,9 +1,7 @@
 """Hands a module to DeepSpeed, and steps it."""
 
 import copy
-import ctypes
 import functools
-import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,16 +15,6 @@ from ..model.forward import checkpoint_layers, compile_layers
 from ..model.policy import ActionModel
 from ..model.zero import shard
 from ..output import monitors
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
-
-
-def keep_freed_memory() -> None:
-    """For a CPU. glibc returns each large tensor to the system, and faulting it in again slows every step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
 def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, checkpointed: bool = False) -> Any:

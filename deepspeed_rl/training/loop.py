@@ -11,7 +11,8 @@ from ..output.folder import ELSEWHERE, Found, RunFolder
 from ..output.recorder import Recorder
 from . import memory, ranks, resume
 from .callbacks import Callbacks, RunState
-from .engine import keep_freed_memory
+from .compact import expand
+from .heap import keep_freed_memory, sparing_old_objects
 from .job import Job
 from .metrics import eval_metrics, samples, step_metrics
 from .models import Models
@@ -45,6 +46,7 @@ class Loop:
         self, job: Job, folder: RunFolder, found: Found, callbacks: Callbacks, watch: Watch, stack: ExitStack
     ) -> None:
         self._job, self._rl, self._folder, self._callbacks, self._watch = job, job.config.rl, folder, callbacks, watch
+        self._stack = stack
         if self._rl.checkpoint.keep:
             resume.check_shared(folder.path)
         logger.info("%s", job.describe(examples=0))
@@ -73,7 +75,10 @@ class Loop:
         state = self._state
         try:
             is_last = (state.step or self._job.evaluates) and self._conclude()
+            first_step = state.step
             while not is_last:
+                if state.step == first_step + 1:  # whatever is compiled or imported late is there by now
+                    self._stack.enter_context(sparing_old_objects())
                 self._randomness = resume.random_state(self._job.device)
                 self._watch.stop_if_asked()
                 self._train()
@@ -100,7 +105,8 @@ class Loop:
         experiences = [experience for group in groups for episode in group.episodes for experience in episode]
         state.step += 1
         state.metrics = {"step": state.step, **step_metrics(groups, dropped, job.sources, version)}
-        self._callbacks.call("on_rollout", state, experiences)
+        if self._callbacks.define("on_rollout"):
+            self._callbacks.call("on_rollout", state, list(map(expand, experiences)))
         with memory.explaining("training", self._update.token_budget):
             state.metrics |= self._update([group.episodes for group in groups], version)
         self._rollout.sync_weights(state.step)

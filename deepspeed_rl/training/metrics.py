@@ -6,11 +6,14 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..experience import Experience, episode_reward
 from ..model.vocabulary import Vocabulary
 from ..settings import EvalSettings
 from ..workflows.results import mean_metrics
 from .collector import Group
+from .compact import expand
 from .sources import Source
 
 
@@ -44,7 +47,8 @@ def step_metrics(
     groups: Sequence[Group], dropped: Sequence[Group], sources: Sequence[Source], version: int
 ) -> dict[str, float]:
     episodes = _episodes(groups)
-    oldest = min((min(e.versions) for episode in episodes for e in episode if e.versions), default=version)
+    versions = [e.versions for episode in episodes for e in episode if e.versions]
+    oldest = int(np.concatenate(versions).min()) if versions else version
     return {
         "reward/mean": _mean_reward([*groups, *dropped]),  # filtering would pull it towards the middle
         "response/length": statistics.fmean(sum(len(e.logprobs) for e in episode) for episode in episodes),
@@ -108,7 +112,7 @@ def samples(groups: Sequence[Group], sources: Sequence[Source], vocabulary: Voca
     """One row a sequence."""
     for place, group in enumerate(groups):
         task, source = group.task, sources[group.source]
-        for e in (experience for episode in group.episodes for experience in episode):
+        for e in (expand(experience) for episode in group.episodes for experience in episode):
             row: dict[str, Any] = {"task": place, "run": e.id.run}
             row |= {"source": source.name} if source.name else {}
             row |= {

@@ -1,5 +1,6 @@
 """Deals sequences into micro-batches under a token budget, the same number on every rank."""
 
+import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,16 +29,19 @@ def _pieces(group: Sequence[int], sequences: Sequence[Ints], budget: int, max_ro
 def _fill(pieces: list[_Piece], count: int, budget: int, max_rows: int) -> list[_Piece] | None:
     """Largest piece first, each to the lightest micro-batch that has room."""
     batches = [_Piece(0, []) for _ in range(count)]
+    lightest = [(0, i) for i in range(count)]  # a heap
     for piece in pieces:
-        fits = [
-            i
-            for i, (tokens, rows) in enumerate(batches)
-            if not rows or (tokens + piece.tokens <= budget and len(rows) + len(piece.rows) <= max_rows)
-        ]
-        if not fits:
+        too_full = []
+        while lightest:
+            tokens, rows = batches[i := heapq.heappop(lightest)[1]]
+            if not rows or (tokens + piece.tokens <= budget and len(rows) + len(piece.rows) <= max_rows):
+                break
+            too_full.append(i)
+        else:
             return None
-        i = min(fits, key=lambda i: batches[i].tokens)
-        batches[i] = _Piece(batches[i].tokens + piece.tokens, batches[i].rows + piece.rows)
+        batches[i] = _Piece(tokens + piece.tokens, rows + piece.rows)
+        for each in i, *too_full:
+            heapq.heappush(lightest, (batches[each].tokens, each))
     return batches
 
 

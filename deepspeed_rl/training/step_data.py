@@ -53,22 +53,26 @@ class StepData:
         self.is_current = _flat(e.versions for e in self.sequences) == version
 
     def rollouts(self, settings: AlgorithmSettings, max_new_tokens: int) -> Rollouts:
-        rewards, turns, action_rewards = [], [], []
+        buffer = settings.overlong_buffer or max(1, max_new_tokens // 5)
+        rewards, turns, turn_lengths, turn_rewards = list[float](), list[int](), list[int](), list[float]()
+        last_actions = list[int]()
         for episode in self.episodes:
-            lengths = np.array([length for e in episode for length in e.turn_lengths])
+            lengths = [length for e in episode for length in e.turn_lengths]
             by_turn = [reward for experience in episode for reward in _turn_rewards(experience)]
-            buffer = settings.overlong_buffer or max(1, max_new_tokens // 5)
-            penalty = settings.overlong_penalty * overlong_penalty(int(lengths.max()), max_new_tokens, buffer)
-            reward, by_action = episode_reward(episode), np.zeros(lengths.sum())
+            penalty = settings.overlong_penalty * overlong_penalty(max(lengths), max_new_tokens, buffer)
             by_turn[-1] += penalty
-            if len(by_action):
-                np.add.at(by_action, (lengths.cumsum() - 1).clip(0), by_turn)
+            reward = episode_reward(episode)
             rewards.append(math.nan if reward is None else reward + penalty)
-            turns.append(np.repeat(np.arange(len(lengths)), lengths))
-            action_rewards.append(by_action)
-        return Rollouts(
-            settings, _flat([rewards]), self.groups, self.episode, _flat(turns).long(), _flat(action_rewards)
-        )
+            turns += range(len(lengths))
+            turn_lengths += lengths
+            if any(lengths):  # a turn without actions gives its reward to the nearest one of its episode
+                start = last_actions[-1] + 1 if last_actions else 0
+                last_actions += (start + max(0, end - 1) for end in itertools.accumulate(lengths))
+                turn_rewards += by_turn
+        by_action = np.zeros(self.actions)
+        np.add.at(by_action, np.array(last_actions, np.int64), turn_rewards)
+        turn = torch.from_numpy(np.repeat(turns, turn_lengths))
+        return Rollouts(settings, _flat([rewards]), self.groups, self.episode, turn, torch.from_numpy(by_action))
 
     def sequences_with(self, is_wanted: Tensor) -> list[int]:
         """Those that have at least one of these actions."""
@@ -81,7 +85,8 @@ class StepData:
 
     def micro_batches(self, chosen: list[int], budget: int, max_rows: int | None, is_packed: bool) -> list[MicroBatch]:
         """This rank's share of these sequences."""
-        rows = [Row(np.array(self.sequences[i].tokens), np.array(self.sequences[i].action_mask)) for i in chosen]
+        sequences = (self.sequences[i] for i in chosen)
+        rows = [Row(np.asarray(e.tokens, np.int64), np.asarray(e.action_mask, np.bool_)) for e in sequences]
         group_of = self.groups[[self.episode_of[i] for i in chosen]].tolist()
         groups = [list(group) for _, group in itertools.groupby(range(len(chosen)), group_of.__getitem__)]
         inputs = [row.tokens[:-1] for row in rows]

@@ -52,7 +52,7 @@ class Updater:
         if rollouts.values is not None:
             metrics |= self._train_critic(updates, weights * has_signal, rollouts.values, advantages + rollouts.values)
         advantages = whiten(advantages, has_signal) if s.whiten else advantages
-        signal = data.groups[data.episode[(advantages != 0) & counts]].unique()
+        signal = data.groups[data.episode[(advantages != 0) & counts].unique_consecutive()].unique()
         metrics |= {"groups/no_signal": 1 - len(signal) / len(groups), "lr": self.models.policy.get_lr()[0]}
 
         kept = counts & (advantages != 0) if self.algorithm.skips_zero_advantage else counts

@@ -180,7 +180,20 @@ class ModelHandle:
     async def complete(
         self, prompt: str | Sequence[int], sampling: SamplingConfig, watcher: Watcher | None = None
     ) -> Reply:
-        service, vocabulary, ids = self.model.service, self.model.vocabulary, self._encode(prompt)
+        completion, sequence = await self.take_turn(self._encode(prompt), sampling, watcher)
+        vocabulary = self.model.vocabulary
+        body = len(completion.generated_ids) - (completion.finish_reason == "eos")
+        text = vocabulary.text(completion.generated_ids[:body])
+        eos = vocabulary.text(completion.generated_ids[body:], special_tokens=True)
+        if isinstance(prompt, str):
+            self._transcript.remember(completion, sequence.tokens, prompt, text, eos)
+        return Reply(text, completion, {"role": "assistant", "content": text}, eos)
+
+    async def take_turn(
+        self, ids: list[int], sampling: SamplingConfig, watcher: Watcher | None = None
+    ) -> tuple[Completion, Experience]:
+        """Samples and records a reply, and makes no text of it. Also returns the sequence that it has joined."""
+        service = self.model.service
         if len(ids) >= service.max_tokens:
             self.outgrew_context = True
             raise ContextFull(f"The prompt has {len(ids)} tokens, and the context holds {service.max_tokens}.")
@@ -192,13 +205,7 @@ class ModelHandle:
         completion: Completion = await self._wait(lambda: service.generate(ids, turn, watcher))
         self.outgrew_context = completion.finish_reason == "length" and limit < sampling.max_new_tokens
         with self._lock:
-            sequence = self._transcript.record(completion)
-        body = len(completion.generated_ids) - (completion.finish_reason == "eos")
-        text = vocabulary.text(completion.generated_ids[:body])
-        eos = vocabulary.text(completion.generated_ids[body:], special_tokens=True)
-        if isinstance(prompt, str):
-            self._transcript.remember(completion, sequence.tokens, prompt, text, eos)
-        return Reply(text, completion, {"role": "assistant", "content": text}, eos)
+            return completion, self._transcript.record(completion)
 
     def _encode(self, prompt: str | Sequence[int]) -> list[int]:
         if isinstance(prompt, str):

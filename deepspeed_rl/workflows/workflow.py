@@ -24,7 +24,7 @@ class Workflow(ABC):
 class SingleTurn(Workflow):
     async def run(self, task: Task, model: ModelHandle) -> list[Experience]:
         if task.prompt_ids:
-            await model.generate(task.prompt_ids)
+            await model.take_turn(task.prompt_ids, model.narrowed(None, ()))
         else:
             await (model.generate(task.prompt) if isinstance(task.prompt, str) else model.chat(task.prompt))
         return model.experiences()
