@@ -37,6 +37,11 @@ def test_a_run_that_cannot_fit_is_refused_before_any_weights_are_read(config, tm
     assert "would not fit here" in Trainer(config).describe()
 
 
+def test_a_refusal_names_the_limit_that_causes_it(config):
+    with pytest.raises(InputError, match=r"MiB under rl\.memory_limit_gb\."):
+        Trainer(varied(config, memory_limit_gb=1e-5)).train()
+
+
 def test_the_plan_counts_a_reward_model(config, tmp_path, tokenizer):
     sizes = transformers.LlamaConfig(**tiny.SIZES, num_labels=1)
     classifier = transformers.LlamaForSequenceClassification(sizes)

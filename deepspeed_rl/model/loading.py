@@ -33,6 +33,10 @@ def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
         ) from error
 
 
+def is_bf16_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def load_config(name: str) -> PreTrainedConfig:
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise InputError(f"rl.model: there is no folder {name!r}. Give a model's folder, or its name on the Hub.")

@@ -13,7 +13,7 @@ from ..kernels.last_number import ByteTable, match_last_number
 from ..kernels.text_match import match_text
 from ..model.layouts import upload
 from ..model.limits import context_length
-from ..model.loading import load_classifier, load_classifier_config, load_tokenizer
+from ..model.loading import is_bf16_gpu, load_classifier, load_classifier_config, load_tokenizer
 from ..model.vocabulary import Vocabulary
 from .builtin import answer_number, wanted
 from .scorer import Sample, Score, Scorer
@@ -61,8 +61,7 @@ class ModelScorer(Scorer):
 
     @property
     def _dtype(self) -> torch.dtype:
-        has_bf16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bf16 else torch.float32
+        return torch.bfloat16 if is_bf16_gpu(self._device) else torch.float32
 
     def weight_bytes(self) -> int:
         with torch.device("meta"):

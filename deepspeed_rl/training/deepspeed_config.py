@@ -14,6 +14,7 @@ from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from ..config import check_keys
 from ..errors import InputError, first_line, suggest, warn_once
+from ..model.loading import is_bf16_gpu
 from ..output import monitors
 from .auto_values import DEFAULT_LR, fill_auto_values
 
@@ -155,8 +156,7 @@ def _resolve_precision(config: dict[str, Any], device: torch.device) -> None:
     if fp16.get("enabled", "auto") == "auto":
         fp16["enabled"] = False
     if bf16.setdefault("enabled", False) == "auto":
-        on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        bf16["enabled"] = on_gpu and not fp16["enabled"]
+        bf16["enabled"] = is_bf16_gpu(device) and not fp16["enabled"]
     for name, block in ("bf16", bf16), ("fp16", fp16):
         if not isinstance(block["enabled"], bool):
             raise InputError(f'{name}.enabled must be true, false or "auto"; got {block["enabled"]!r}.')

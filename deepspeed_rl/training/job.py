@@ -128,11 +128,11 @@ class Job:
         rl, resolved = self.config.rl, self.resolved_config()
         blocks = resolved["rl"]["sources"] or [resolved["rl"]]
         keys = [f"rl.sources.{index}.reward" for index in range(len(rl.sources))] or ["rl.reward"]
-        known = dict(identity.flatten(rl, "rl")) | dict(identity.flatten(resolved | {"rl": {}}, ""))
+        known = dict(identity.flatten(resolved | {"rl": rl}, ""))
         for key, block in zip(keys, blocks, strict=True):
             known |= identity.flatten(block["reward"], key)
         model = os.path.realpath(self.model_name) if os.path.isdir(self.model_name) else self.model_name
-        known |= {"rl": "set", "rl.model": model, "precision": self.precision, "zero_optimization.stage": self.stage}
+        known |= {"rl.model": model, "precision": self.precision, "zero_optimization.stage": self.stage}
         known["the starting adapter"] = rl.lora and rl.lora.adapter and adapter_hash(self.model_path(rl.lora.adapter))
         for source in self.sources:
             name = f"source {source.name!r}" if source.name else "this run"

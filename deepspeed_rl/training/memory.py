@@ -125,14 +125,15 @@ class MemoryPlan:
         self._sequence = job.longest_prompt + rl.sampling.max_new_tokens
         self._head = (GPU_CHUNK if self._on_gpu else CPU_CHUNK) * policy.vocabulary * (4 + self._size)
         self._token_kv = policy.kv * self._size
+        self._limit = int(rl.memory_limit_gb * GIB) if rl.memory_limit_gb else math.inf
         self.at_hand = self._at_hand(0 if isinstance(job.model, str) else policy.weights * self._size)
         self._left = self.at_hand - sum(self.held.values())
 
     def _at_hand(self, given: int) -> int:
-        job, limit = self._job, self._job.config.rl.memory_limit_gb
+        job = self._job
         free = free_bytes(job.device) // (1 if self._on_gpu else ranks_on_this_machine())
         is_loaded = given and language_model(job.model).device == job.device
-        return int(min(free + given * is_loaded, limit * GIB if limit else math.inf))
+        return int(min(free + given * is_loaded, self._limit))
 
     def _add(self, shape: Shape, name: str, config: dict[str, Any] | None = None) -> None:
         """A model with a config is trained."""
@@ -202,9 +203,7 @@ class MemoryPlan:
             ),
         ):  # fmt: skip
             if needed > at_hand:
-                limit = " under rl.memory_limit_gb" * (
-                    at_hand == int((self._job.config.rl.memory_limit_gb or -1) * GIB)
-                )
+                limit = " under rl.memory_limit_gb" * (at_hand == self._limit)
                 raise OutOfMemory(
                     f"{what} need {_size(needed)} on each rank, which has {_size(at_hand)}{limit}. {advice}."
                 )
