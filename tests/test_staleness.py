@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -138,6 +139,8 @@ class TestOnRay:
             address = ipaddress.ip_address(text)
             return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
-        processes = [p for p in psutil.Process().children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
-        listening = [c.laddr for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+        listening = []
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):  # Ray ends idle workers at any time
+                listening += [c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         assert listening and all(is_loopback(address.ip) for address in listening), listening
