@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -12,6 +13,7 @@ import psutil
 import pytest
 import ranks
 import tiny
+import torch
 import user_code
 from test_resume import beside, lasting, varied
 
@@ -157,8 +159,13 @@ def test_several_skipped_updates_in_a_row_stop_the_run(config, caplog):
 
 
 def start_with_small_files(limit, path):
+    """The second rank's write fails while the first is still writing, and the second is slow to leave."""
+    save, remove = torch.save, shutil.rmtree
     if os.environ["RANK"] == "1":
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        shutil.rmtree = lambda *args, **options: (remove(*args, **options), time.sleep(1.5))
+    else:
+        torch.save = lambda *args, **options: (time.sleep(0.7), save(*args, **options))
     ranks.command_line("--config", path)
 
 
@@ -169,6 +176,7 @@ def test_a_write_that_fails_leaves_the_last_checkpoint_whole(project, tmp_path):
     with ranks.Ranks(2, start_with_small_files, 30_000, tmp_path / "ds.json") as run:
         assert run.wait() == [1, 1]
     assert "Cannot write" in run.output and "step-4" in run.output and "Traceback" not in run.output
-    assert saved_steps(config) == ["step-2"]
+    assert "Rank 1 on " in run.output and saved_steps(config) == ["step-2"]
+    assert "Cannot write" in Path(config["rl"]["output_dir"], "report.html").read_text()
     ranks.train(2, config, whole := beside(config))
     assert ranks.outcome(config) == ranks.outcome(whole)

@@ -79,8 +79,8 @@ def publish(folder: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Explains a failure to write there, and takes away what is half written."""
+def writing(path: Path, is_shared: bool = False) -> Iterator[None]:
+    """Explains a failure to write there, and takes away what is half written, unless other ranks write there too."""
     try:
         yield
     except Exception as error:
@@ -89,7 +89,8 @@ def writing(path: Path) -> Iterator[None]:
         if system is None:
             raise
         free = shutil.disk_usage(next(place for place in path.absolute().parents if place.exists())).free
-        shutil.rmtree(partial(path), ignore_errors=True)
+        if not is_shared:
+            shutil.rmtree(partial(path), ignore_errors=True)
         is_full = getattr(system, "errno", None) in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = f"The disk had {free / 2**30:.2f} GiB free. Make room" if is_full else "Mend that"
         raise InputError(

@@ -56,7 +56,7 @@ class Loop:
             resume.check_weights(found, models, folder.path)
             self._rollout, self._collector = start_rollouts(job, models.policy, models.rollout_class, watch, stack)
             self._update = Updater(models, job.algorithm, job.batching, budget)
-            self._checkpointer = resume.Checkpointer(job, folder, models, self._collector, self._update)
+            self._checkpointer = resume.Checkpointer(job, folder, models, self._collector, self._update, watch)
             self._state, self._finished_for = RunState(dist.get_rank()), 0  # the rl.steps of a run that has ended
             self._history: list[dict[str, float]] = []
             if found.checkpoint:

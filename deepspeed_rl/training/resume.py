@@ -4,7 +4,8 @@ import logging
 import pickle
 import random
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from .engine_state import load_engine, save_engine
 from .job import Job
 from .models import Models
 from .update import Updater
+from .watch import RankFailed, Watch
 
 logger = logging.getLogger(__name__)
 
@@ -68,9 +70,11 @@ def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
 
 
 class Checkpointer:
-    def __init__(self, job: Job, folder: RunFolder, models: Models, collector: Collector, updater: Updater) -> None:
+    def __init__(
+        self, job: Job, folder: RunFolder, models: Models, collector: Collector, updater: Updater, watch: Watch
+    ) -> None:
         self._job, self._folder, self._models = job, folder, models
-        self._collector, self._updater = collector, updater
+        self._collector, self._updater, self._watch = collector, updater, watch
         self.step = 0  # of the latest checkpoint
 
     def is_due(self, rows: Sequence[dict[str, float]]) -> bool:
@@ -87,7 +91,7 @@ class Checkpointer:
         rl, checkpoints, step = self._job.config.rl, self._folder.checkpoints, int(rows[-1]["step"])
         if not rl.checkpoint.keep or step == self.step:
             return False
-        with files.writing(checkpoints.path(step)):
+        with self._writing(step):
             ranks.on_first(lambda: checkpoints.begin(step))
             path = files.partial(checkpoints.path(step))
             (path / "groups").mkdir(exist_ok=True)
@@ -116,6 +120,19 @@ class Checkpointer:
         ranks.exchange([])
         self.step = step
         return True
+
+    @contextmanager
+    def _writing(self, step: int) -> Iterator[None]:
+        """Removing a failed save breaks other ranks' writes, so the cause is settled first. Then each one clears up."""
+        try:
+            with files.writing(self._folder.checkpoints.path(step), is_shared=True):
+                yield
+        except Exception as error:
+            self._watch.leave(error)
+            self._folder.checkpoints.discard_unfinished()
+            if (first := self._watch.failure) and first.rank != dist.get_rank():
+                raise RankFailed(first.text) from error
+            raise
 
     def restore(self, checkpoint: Checkpoint) -> None:
         manifest, path, job = checkpoint.manifest, checkpoint.path, self._job
