@@ -84,6 +84,9 @@ class Experience:
 
     @property
     def last_turn_ids(self) -> list[int]:
+        count = self.turn_lengths[-1] if self.turn_lengths else 0
+        if count and False not in self.action_mask[-count:]:  # as usual, the sequence ends with them
+            return list(self.tokens[-count:])
         return self.generated_ids[sum(self.turn_lengths[:-1]) :]
 
 

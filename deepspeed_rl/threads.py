@@ -37,6 +37,18 @@ def settle(future: "Future[Any]", outcome: Any) -> None:
         future.set_exception(outcome) if isinstance(outcome, BaseException) else future.set_result(outcome)
 
 
+async def all_results(futures: "list[Future[T]]") -> list[T]:
+    """Of other threads' futures. It seldom wakes the loop. Leaving cancels those that still run."""
+    try:
+        for future in reversed(futures):  # the last is likely to end last
+            if not future.done():
+                await asyncio.wrap_future(future)
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
+
+
 class LoopThread:
     """An event loop in a thread of its own."""
 

@@ -7,19 +7,55 @@ import triton.language as tl
 from torch import Tensor
 
 from . import native
+from .paged import attend_to_slots, keys_per_block, tile_size
 from .softcap import cap_scores, cap_tile
 
 PROGRAMS_TO_FILL_A_GPU = 256
+FAMILY_SIZE = 8  # rows that read their common prefix together
+ROWS_FOR_FAMILIES = 64  # with fewer, the L2 cache holds the prompts, and one more kernel would only cost
+PREFIX_SPLITS = 2
+
+
+@triton.jit
+def _attend_prefix(
+    Q: tl.tensor, CACHE: tl.tensor, SLOTS: tl.tensor, STARTS: tl.tensor, SHARED: tl.tensor, FAMILIES: tl.tensor,
+    OUT: tl.tensor, LSE: tl.tensor, scale: tl.tensor,
+    SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, FAMILY: tl.constexpr,
+    TILE: tl.constexpr, D_TILE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one KV head, a tile of a family's query heads, one slice of the prefix that the family shares."""
+    family, kv_head = FAMILIES + tl.program_id(0) * FAMILY, tl.program_id(1)
+    tile, split = tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
+    eldest = tl.load(family)
+    if eldest < 0:
+        return
+    i, d = tile * TILE + tl.arange(0, TILE), tl.arange(0, D_TILE)
+    row = tl.load(family + i // GROUP, mask=i < FAMILY * GROUP, other=-1)
+    head = (row * KV_HEADS + kv_head) * GROUP + i % GROUP
+    real = (row >= 0)[:, None] & (d < D)
+    q = tl.load(Q + head[:, None] * D + d, mask=real, other=0.0)
+    shared = tl.load(SHARED + eldest).to(tl.int32)
+    span = tl.cdiv(tl.cdiv(shared, SPLITS), BLOCK) * BLOCK
+    top, total, acc = attend_to_slots(
+        q, tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32), tl.zeros([TILE, D_TILE], tl.float32),
+        CACHE + kv_head * 2 * D, SLOTS + tl.load(STARTS + eldest), split * span, tl.minimum(shared, (split + 1) * span),
+        i, scale, False, 0, SOFTCAP, KV_HEADS, D, D_TILE, BLOCK,
+    )  # fmt: skip
+    total = tl.maximum(total, 1e-30)
+    tl.store(OUT + (head[:, None] * SPLITS + split) * D + d, acc / total[:, None], mask=real)
+    tl.store(LSE + head * SPLITS + split, top + tl.log(total), mask=row >= 0)
 
 
 @triton.jit
 def _attend(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, CACHE: tl.tensor, SLOTS: tl.tensor, STARTS: tl.tensor,
-    POSITIONS: tl.tensor, OUT: tl.tensor, LSE: tl.tensor, scale: tl.tensor,
+    POSITIONS: tl.tensor, SHARED: tl.tensor, PREFIX: tl.tensor, PREFIX_LSE: tl.tensor, OUT: tl.tensor, LSE: tl.tensor,
+    scale: tl.tensor, V_ROW: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
-    GROUP_TILE: tl.constexpr, D_TILE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    GROUP_TILE: tl.constexpr, D_TILE: tl.constexpr, SPLITS: tl.constexpr, PREFIX_PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one row, one KV head with all its query heads, one slice of the context."""
+    """One program: one row, one KV head with all its query heads, one slice of the row's own context."""
     row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     member, d = tl.arange(0, GROUP_TILE), tl.arange(0, D_TILE)
     head = (row * KV_HEADS + kv_head) * GROUP + member
@@ -28,37 +64,37 @@ def _attend(
     position = tl.load(POSITIONS + row).to(tl.int32)
     slots = SLOTS + tl.load(STARTS + row)
     keys = CACHE + kv_head * 2 * D
-    SLOT: tl.constexpr = KV_HEADS * 2 * D
 
     # The new token seeds the online softmax, so no program reads what another writes.
     k_new = tl.load(K + (row * KV_HEADS + kv_head) * D + d, mask=d < D, other=0.0)
-    v_new = tl.load(V + (row * KV_HEADS + kv_head) * D + d, mask=d < D, other=0.0)
+    v_new = tl.load(V + row * V_ROW + kv_head * D + d, mask=d < D, other=0.0)
     top = cap_tile(tl.sum(q.to(tl.float32) * k_new.to(tl.float32), 1) * scale, SOFTCAP)
     total = tl.zeros([GROUP_TILE], tl.float32) + tl.where(split == 0, 1.0, 0.0)
     acc = total[:, None] * v_new.to(tl.float32)
     if (split == 0) & (position >= 0):
-        home = keys + tl.load(slots + position).to(tl.int64) * SLOT + d
+        home = keys + tl.load(slots + position).to(tl.int64) * (KV_HEADS * 2 * D) + d
         tl.store(home, k_new, mask=d < D)
         tl.store(home + D, v_new, mask=d < D)
 
     cached = tl.maximum(position, 0)
     first = tl.maximum(cached - WINDOW + 1, 0) if WINDOW > 0 else 0
+    if PREFIX_PARTS > 0:
+        first = tl.minimum(tl.load(SHARED + row).to(tl.int32), cached)
+        has_prefix = member < tl.where((first > 0) & (split == 0), GROUP, 0)
+        for part in tl.static_range(PREFIX_PARTS):
+            place = head * PREFIX_PARTS + part
+            lse = tl.load(PREFIX_LSE + place, mask=has_prefix, other=float("-inf"))
+            seen = tl.load(PREFIX + place[:, None] * D + d, mask=has_prefix[:, None] & (d < D), other=0.0)
+            higher = tl.maximum(top, lse)
+            weight, decay = tl.exp(lse - higher), tl.exp(top - higher)
+            total = total * decay + weight
+            acc = acc * decay[:, None] + seen * weight[:, None]
+            top = higher
     span = tl.cdiv(tl.cdiv(cached - first, SPLITS), BLOCK) * BLOCK
-    end = tl.minimum(cached, first + (split + 1) * span)
-    for start in range(first + split * span, end, BLOCK):
-        t = start + tl.arange(0, BLOCK)
-        at = keys + tl.load(slots + t, mask=t < end, other=0).to(tl.int64)[:, None] * SLOT + d
-        there = (t < end)[:, None] & (d < D)
-        k = tl.load(at, mask=there, other=0.0)
-        v = tl.load(at + D, mask=there, other=0.0)
-        score = cap_tile(tl.dot(q, tl.trans(k), input_precision="ieee") * scale, SOFTCAP)
-        score = tl.where(t < end, score, float("-inf"))
-        new_top = tl.maximum(top, tl.max(score, 1))
-        p, decay = tl.exp(score - new_top[:, None]), tl.exp(top - new_top)
-        total = total * decay + tl.sum(p, 1)
-        acc = acc * decay[:, None] + tl.dot(p.to(v.dtype), v, input_precision="ieee")
-        top = new_top
-
+    top, total, acc = attend_to_slots(
+        q, top, total, acc, keys, slots, first + split * span, tl.minimum(cached, first + (split + 1) * span),
+        member, scale, False, 0, SOFTCAP, KV_HEADS, D, D_TILE, BLOCK,
+    )  # fmt: skip
     total = tl.maximum(total, 1e-30)
     tl.store(OUT + (head[:, None] * SPLITS + split) * D + d, acc / total[:, None], mask=real)
     if SPLITS > 1:
@@ -78,20 +114,29 @@ def _merge(
 
 def attend_triton(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
-    scale: float, window: int, softcap: float,
+    scale: float, window: int, softcap: float, shared: Tensor | None = None, families: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    q, k = q.contiguous(), k.contiguous()
+    v = v if v[0].is_contiguous() else v.contiguous()  # it may be a slice of a merged product
     (rows, heads, dim), kv_heads = q.shape, k.shape[1]
-    group = heads // kv_heads
-    group_tile, dim_tile = (max(16, triton.next_power_of_2(n)) for n in (group, dim))  # tl.dot needs 16
-    block = max(16, min(64, 16384 // (dim_tile * q.element_size())))  # wide heads must fit shared memory
+    group, dim_tile, block = heads // kv_heads, tile_size(dim), keys_per_block(q)
+    prefix = prefix_lse = None
+    if families is not None and not window and rows >= ROWS_FOR_FAMILIES:
+        prefix = q.new_empty(rows, heads, PREFIX_SPLITS, dim, dtype=torch.float32)
+        prefix_lse = q.new_empty(rows, heads, PREFIX_SPLITS, dtype=torch.float32)
+        tile = min(block, tile_size(FAMILY_SIZE * group))
+        _attend_prefix[len(families), kv_heads, triton.cdiv(FAMILY_SIZE * group, tile) * PREFIX_SPLITS](
+            q, cache, slots, starts, shared, families, prefix, prefix_lse, scale,
+            softcap, kv_heads, group, dim, FAMILY_SIZE, tile, dim_tile, PREFIX_SPLITS, block, num_warps=4, num_stages=3,
+        )  # fmt: skip
     splits = min(16, triton.next_power_of_2(triton.cdiv(PROGRAMS_TO_FILL_A_GPU, rows * kv_heads)))
     out = torch.empty_like(q)
     parts = out if splits == 1 else q.new_empty(rows, heads, splits, dim, dtype=torch.float32)
     lse = q.new_empty(rows, heads, splits, dtype=torch.float32)
     _attend[rows, kv_heads, splits](
-        q, k, v, cache, slots, starts, positions, parts, lse, scale,
-        window, softcap, kv_heads, group, dim, group_tile, dim_tile, splits, block, num_warps=4, num_stages=3,
+        q, k, v, cache, slots, starts, positions, shared, prefix, prefix_lse, parts, lse, scale, v.stride(0),
+        window, softcap, kv_heads, group, dim, tile_size(group), dim_tile, splits,
+        0 if prefix is None else PREFIX_SPLITS, block, num_warps=4, num_stages=3,
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * heads,)](parts, lse, out, dim, dim_tile, splits)
@@ -133,19 +178,28 @@ def attend_torch(
     return out
 
 
+def uses_triton(q: Tensor) -> bool:
+    return q.is_cuda
+
+
 # Opaque to torch.compile. The write to `cache` is not declared: nothing else in a layer reads it.
 @torch.library.custom_op("deepspeed_rl::decode_attention", mutates_args=())
 def decode_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
-    scale: float, window: int, softcap: float,
+    scale: float, window: int, softcap: float, shared: Tensor | None = None, families: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Stores each row's new key and value, and attends to them and to the row's earlier tokens.
 
     q is [rows, heads, D]; k and v are [rows, KV heads, D]; cache is [slots, KV heads, 2, D].
     Token t of row r lies in slot `slots[starts[r] + t]`. A row at position -1 is idle and leaves the cache alone.
     A `window` or `softcap` of 0 is off.
+
+    `families` is [n, FAMILY_SIZE]: rows, then -1. A family's rows have the same first `shared[row]` slots, which a GPU
+    reads once for all. A row in no family has a `shared` of 0.
     """
-    attend = attend_triton if q.is_cuda else attend_native if native.can_run(q) else attend_torch
+    if uses_triton(q):
+        return attend_triton(q, k, v, cache, slots, starts, positions, scale, window, softcap, shared, families)
+    attend = attend_native if native.can_run(q) else attend_torch
     return attend(q, k, v, cache, slots, starts, positions, scale, window, softcap)
 
 

@@ -1,4 +1,4 @@
-"""Log-probabilities and entropies from hidden states, never holding the logits of more than one chunk."""
+"""Log-probabilities and entropies from hidden states, a chunk of logits at a time."""
 
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .softcap import cap_scores, cap_tile
+from .tuning import TUNING
 
 BLOCK_SIZE = 4096
 GPU_CHUNK, CPU_CHUNK = 4096, 512
@@ -133,10 +134,17 @@ class _TokenLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform,
-        in_fp32: bool,
+        in_fp32: bool, kept_rows: int,
     ) -> Tensor:  # fmt: skip
         pick = pick_triton if hidden.is_cuda else pick_torch
-        parts = [pick(head_logits(h, weight, bias, in_fp32), t, transform) for h, t in _chunks(hidden, targets)]
+        parts, ctx.kept = [], []
+        for h, t in _chunks(hidden, targets):
+            logits = head_logits(h, weight, bias, in_fp32)
+            parts.append(pick(logits, t, transform))
+            kept_rows -= len(h)
+            if kept_rows >= 0:
+                ctx.kept.append(logits)
+            del logits  # before the next chunk's are made
         logprobs, entropy, lse = (torch.cat(part) for part in zip(*parts, strict=True))
         ctx.save_for_backward(hidden, weight, bias, targets, entropy, lse)
         ctx.transform, ctx.in_fp32 = transform, in_fp32
@@ -150,18 +158,25 @@ class _TokenLogProbs(torch.autograd.Function):
         d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for h, *rest in _chunks(hidden, *by_token, *grads):
-            d_logits = pick_backward(head_logits(h, weight, bias, ctx.in_fp32), *rest, ctx.transform).to(weight.dtype)
+            logits = ctx.kept.pop(0) if ctx.kept else head_logits(h, weight, bias, ctx.in_fp32)
+            d_logits = pick_backward(logits, *rest, ctx.transform).to(weight.dtype)
             d_hidden.append(d_logits @ weight)
             if d_weight is not None:
                 d_weight.addmm_(d_logits.T, h)
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
-        return torch.cat(d_hidden), d_weight, d_bias, None, None, None
+            del logits, d_logits
+        return torch.cat(d_hidden), d_weight, d_bias, None, None, None, None
 
 
 def token_logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform,
-    in_fp32: bool = False,
+    in_fp32: bool = False, kept_rows: int = 0,
 ) -> Tensor:  # fmt: skip
-    """[2, tokens] in fp32, from hidden states [tokens, width] and a head [vocabulary, width]."""
-    return _TokenLogProbs.apply(hidden.to(weight.dtype), weight, bias, targets.contiguous(), transform, in_fp32)
+    """[2, tokens] in fp32, from hidden states [tokens, width] and a head [vocabulary, width].
+
+    The logits of up to `kept_rows` tokens stay for the backward pass, which computes the others again.
+    """
+    kept_rows = kept_rows if torch.is_grad_enabled() and TUNING.kept_logits else 0
+    hidden, targets = hidden.to(weight.dtype), targets.contiguous()
+    return _TokenLogProbs.apply(hidden, weight, bias, targets, transform, in_fp32, kept_rows)

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .tuning import TUNING
+
 BLOCK_SIZE = 4096
 
 
@@ -27,58 +29,100 @@ def _rank(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _weights(
+    x: tl.tensor, floor: tl.tensor, top: tl.tensor, heat: tl.tensor, COUNT: tl.constexpr, BITS: tl.constexpr
+) -> tl.tensor:
+    """1, or the unnormalised probability, for each logit whose rank is at least `floor`."""
+    return tl.where(_rank(x, BITS) >= floor, 1.0 if COUNT else tl.exp((x - top) / heat), 0.0)
+
+
+@triton.jit
 def _mass(
-    logits: tl.tensor, vocab: tl.tensor, banned: tl.tensor, floor: tl.tensor, top: tl.tensor, heat: tl.tensor,
-    COUNT: tl.constexpr, BANS: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr,
+    row: tl.tensor, candidates: tl.tensor, floor: tl.tensor, top: tl.tensor, heat: tl.tensor,
+    ALL: tl.constexpr, COUNT: tl.constexpr, BANS: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The number, or the unnormalised probability, of the tokens whose rank is at least `floor`."""
+    """The summed weights of the candidates, or of ALL the row's logits."""
     total = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, vocab, BLOCK):
-        x = _allowed(logits, start + tl.arange(0, BLOCK), vocab, banned, BANS)
-        weight = 1.0 if COUNT else tl.exp((x - top) / heat)
-        total += tl.where(_rank(x, BITS) >= floor, weight, 0.0)
+    if ALL:
+        logits, vocab, banned = row
+        for start in range(0, vocab, BLOCK):
+            x = _allowed(logits, start + tl.arange(0, BLOCK), vocab, banned, BANS)
+            total += _weights(x, floor, top, heat, COUNT, BITS)
+    else:
+        for i in tl.static_range(3):
+            total += _weights(candidates[i], floor, top, heat, COUNT, BITS)
     return tl.sum(total, 0)
 
 
 @triton.jit
 def _highest_floor(
-    logits: tl.tensor, vocab: tl.tensor, banned: tl.tensor, wanted: tl.tensor, top: tl.tensor, heat: tl.tensor,
-    COUNT: tl.constexpr, BANS: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr,
+    row: tl.tensor, candidates: tl.tensor, wanted: tl.tensor, top: tl.tensor, heat: tl.tensor,
+    ALL: tl.constexpr, COUNT: tl.constexpr, BANS: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Bisects for the highest rank that leaves the wanted mass, so the vocabulary is never sorted."""
     floor, step = tl.full([], -(1 << (BITS - 1)), tl.int64), tl.full([], 1 << (BITS - 1), tl.int64)
     for _ in range(BITS):
-        mass = _mass(logits, vocab, banned, (floor + step).to(tl.int32), top, heat, COUNT, BANS, BITS, BLOCK)
+        mass = _mass(row, candidates, (floor + step).to(tl.int32), top, heat, ALL, COUNT, BANS, BITS, BLOCK)
         floor += tl.where(mass >= wanted, step, 0)
         step = step >> 1
     return floor.to(tl.int32)
 
 
 @triton.jit
+def _filter_floor(
+    row: tl.tensor, candidates: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, top: tl.tensor, heat: tl.tensor,
+    ALL: tl.constexpr, BANS: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The floor after both filters, and the lowest rank on which that result depends."""
+    floor = tl.full([], -(1 << (BITS - 1)), tl.int32)
+    if top_k > 0:
+        floor = _highest_floor(row, candidates, top_k.to(tl.float32), top, heat, ALL, True, BANS, BITS, BLOCK)
+    lowest = floor
+    if top_p < 1:
+        if top_k > 0:
+            total = _mass(row, candidates, floor, top, heat, ALL, False, BANS, BITS, BLOCK)
+        else:
+            total = _mass(row, candidates, floor, top, heat, True, False, BANS, BITS, BLOCK)
+        nucleus = _highest_floor(row, candidates, top_p * total, top, heat, ALL, False, BANS, BITS, BLOCK)
+        lowest = tl.where(top_k > 0, floor, nucleus)
+        floor = tl.maximum(floor, nucleus)
+    return floor, lowest
+
+
+@triton.jit
 def _find_floor(
     LOGITS: tl.tensor, TEMPERATURE: tl.tensor, TOP_K: tl.tensor, TOP_P: tl.tensor, BANNED: tl.tensor,
-    FLOOR: tl.tensor, vocab: tl.tensor, BANS: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr,
+    FLOOR: tl.tensor, vocab: tl.tensor, CANDIDATES: tl.constexpr, BANS: tl.constexpr, BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The lowest rank that a row may draw. A row without filters reads no logit here."""
-    row = tl.program_id(0)
-    logits, banned = LOGITS + row.to(tl.int64) * vocab, BANNED + row * BANS
-    heat, top_k, top_p = tl.load(TEMPERATURE + row), tl.load(TOP_K + row), tl.load(TOP_P + row)
+    """The lowest rank that a row may draw. A row without filters reads no logit here.
+
+    One pass keeps the three highest logits of each lane, and the search runs on those, in registers. Only if it ends
+    at or below some lane's fourth is it repeated on the whole row.
+    """
+    index = tl.program_id(0)
+    logits, banned = LOGITS + index.to(tl.int64) * vocab, BANNED + index * BANS
+    heat, top_k, top_p = tl.load(TEMPERATURE + index), tl.load(TOP_K + index), tl.load(TOP_P + index)
     floor = tl.full([], -(1 << (BITS - 1)), tl.int32)
     if (heat <= 0) | (top_k > 0) | (top_p < 1):
-        tops = tl.full([BLOCK], float("-inf"), tl.float32)
+        first = tl.full([BLOCK], float("-inf"), tl.float32)
+        second, third, fourth = first, first, first
         for start in range(0, vocab, BLOCK):
-            tops = tl.maximum(tops, _allowed(logits, start + tl.arange(0, BLOCK), vocab, banned, BANS))
-        top = tl.max(tops, 0)
+            x = _allowed(logits, start + tl.arange(0, BLOCK), vocab, banned, BANS)
+            fourth = tl.maximum(fourth, tl.minimum(third, x))
+            third = tl.maximum(third, tl.minimum(second, x))
+            second = tl.maximum(second, tl.minimum(first, x))
+            first = tl.maximum(first, x)
+        top, best_left_out = tl.max(first, 0), tl.max(fourth, 0)
         if heat <= 0:
             floor = _rank(top, BITS)
         else:
-            if top_k > 0:
-                floor = _highest_floor(logits, vocab, banned, top_k.to(tl.float32), top, heat, True, BANS, BITS, BLOCK)
-            if top_p < 1:
-                wanted = top_p * _mass(logits, vocab, banned, floor, top, heat, False, BANS, BITS, BLOCK)
-                nucleus = _highest_floor(logits, vocab, banned, wanted, top, heat, False, BANS, BITS, BLOCK)
-                floor = tl.maximum(floor, nucleus)
-    tl.store(FLOOR + row, floor)
+            row, candidates, lowest = (logits, vocab, banned), (first, second, third), floor
+            if CANDIDATES:
+                floor, lowest = _filter_floor(row, candidates, top_k, top_p, top, heat, False, BANS, BITS, BLOCK)
+            if lowest <= _rank(best_left_out, BITS):
+                floor, lowest = _filter_floor(row, candidates, top_k, top_p, top, heat, True, BANS, BITS, BLOCK)
+    tl.store(FLOOR + index, floor)
 
 
 @triton.jit
@@ -146,7 +190,10 @@ def sample_triton(
     floor = logits.new_empty(rows, dtype=torch.int32)
     mass, kept = (logits.new_empty(rows, tile, dtype=torch.float32) for _ in range(2))
     token, logprob = torch.empty_like(position), mass.new_empty(rows)
-    _find_floor[(rows,)](logits, temperature, top_k, top_p, banned, floor, vocab, bans, bits, BLOCK_SIZE, num_warps=16)
+    _find_floor[(rows,)](
+        logits, temperature, top_k, top_p, banned, floor, vocab, TUNING.filter_candidates, bans, bits, BLOCK_SIZE,
+        num_warps=16,
+    )  # fmt: skip
     _sum_blocks[rows, blocks](logits, temperature, banned, floor, mass, kept, vocab, bans, bits, tile, BLOCK_SIZE)
     _draw[(rows,)](
         logits, seed, position, temperature, banned, floor, mass, kept, token, logprob, vocab,

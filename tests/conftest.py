@@ -1,21 +1,29 @@
 import contextlib
 import os
 
-import pytest
-import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is imported
+ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"  # then only the tests marked gpu or kernel run
+if not ON_GPU:  # the others behave alike on every machine
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "TRITON_INTERPRET": "1"}
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and several processes at once
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (by default, the other tests starve its actors)
+
+import pytest  # noqa: E402
+import tiny  # noqa: E402
+import torch  # noqa: E402
+
 torch.set_num_threads(1)
 
-import tiny  # noqa: E402
+
+def pytest_collection_modifyitems(items):
+    if ON_GPU:
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("TEST_DEVICE is cuda, and torch finds no GPU.")
+        items[:] = [item for item in items if item.get_closest_marker("gpu") or item.get_closest_marker("kernel")]
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs a GPU, and TEST_DEVICE=cuda")
 
 
 @pytest.fixture(scope="session")

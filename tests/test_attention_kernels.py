@@ -7,8 +7,10 @@ import torch
 from tiny import DEVICE
 
 from deepspeed_rl.kernels import decode_attention as decode
+from deepspeed_rl.kernels import prefill_attention as prefill
 from deepspeed_rl.kernels.packed_attention import packed_attention
 
+pytestmark = pytest.mark.kernel
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # the interpreter gets bf16 arithmetic wrong
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
@@ -81,3 +83,56 @@ def test_packed_attention_and_its_gradients(window, softcap, dtype):
     weights = torch.randn_like(out)
     results = [(x.to(dtype), *torch.autograd.grad(x.to(dtype), (q, k, v), weights)) for x in (out, expected)]
     torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "softcap", "programs"), [(12, 2, 32, 0.0, 1), (10, 1, 24, 3.0, 16)]
+)
+def test_a_family_reads_its_prefix_together(heads, kv_heads, dim, softcap, programs, dtype, monkeypatch):
+    monkeypatch.setattr(decode, "PROGRAMS_TO_FILL_A_GPU", programs)
+    monkeypatch.setattr(decode, "ROWS_FOR_FAMILIES", 1)
+    torch.manual_seed(0)
+    free = iter(torch.randperm(600).tolist())
+    long, short = list(itertools.islice(free, 150)), list(itertools.islice(free, 3))
+    # The first family's eldest is idle, row 2 has nothing of its own yet, and row 3 is in no family.
+    prefixes, own = [long, short, long, [], *[long] * 6, short], [2, 70, 1, 9, 2, 3, 4, 5, 6, 7, 1]
+    rows = [prefix + list(itertools.islice(free, count)) for prefix, count in zip(prefixes, own, strict=True)]
+    families = torch.tensor([[0, 2, 4, 5, 6, 7, 8, 9], [-1] * 8, [1, 10, *[-1] * 6]], dtype=torch.int32)
+    positions = torch.tensor([-1, *(len(row) - 1 for row in rows[1:])])
+    starts, slots = torch.tensor([0, *map(len, rows[:-1])]).cumsum(0), torch.tensor([s for row in rows for s in row])
+    cache = torch.randn(600, kv_heads, 2, dim).to(dtype)
+    merged = torch.randn(len(rows), heads + 2 * kv_heads, dim).to(DEVICE, dtype)
+    q, k, v = merged.split([heads, kv_heads, kv_heads], 1)
+    for row in 2, 10:  # only the eldest's list is read for the prefix
+        slots[starts[row] : starts[row] + len(prefixes[row])] = 599
+    cache, *layout = (x.to(DEVICE) for x in (cache, slots.int(), starts, positions))
+    shared = torch.tensor(list(map(len, prefixes)), device=DEVICE)
+
+    out = decode.attend_triton(q, k, v, cache, *layout, 0.2, 0, softcap, shared, families.to(DEVICE))
+
+    for row in range(1, len(rows)):
+        assert cache[rows[row][-1]].equal(torch.stack((k[row], v[row]), 1))
+        expected = by_hand(q[row], *cache[rows[row]].unbind(2), 0.2, 0, softcap)
+        torch.testing.assert_close(out[row].double(), expected, atol=TOLERANCE[dtype], rtol=0)
+    assert out[0].isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16])
+@pytest.mark.parametrize("attend", [prefill.attend_in_place, prefill.attend_to_copies])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "softcap"), [(6, 2, 32, 0, 0.0), (2, 2, 24, 9, 0.0), (7, 1, 8, 70, 2.0)]
+)
+def test_prefill_attention(attend, heads, kv_heads, dim, window, softcap, dtype):
+    torch.manual_seed(0)
+    queries, keys = [1, 130, 3, 1, 43], [1, 130, 150, 66, 50]
+    slots, cache = torch.randperm(400, device=DEVICE)[:397], torch.randn(400, kv_heads, 2, dim).to(DEVICE, dtype)
+    q = torch.randn(heads, sum(queries), dim).to(DEVICE, dtype).transpose(0, 1)
+    offsets = [torch.tensor([0, *counts], device=DEVICE).cumsum(0).int() for counts in (queries, keys)]
+
+    out = attend(q, cache, slots, *offsets, 150, 0.3, window, softcap)
+
+    runs = zip(queries, slots.split(keys), strict=True)
+    seen = [own[: len(own) - later] for count, own in runs for later in reversed(range(count))]
+    expected = [by_hand(query, *cache[own].unbind(2), 0.3, window, softcap) for query, own in zip(q, seen, strict=True)]
+    torch.testing.assert_close(out.double(), torch.stack(expected), atol=TOLERANCE[dtype], rtol=0)

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
-import torch
 
 from deepspeed_rl import (
     AsyncEngine,
@@ -118,7 +117,7 @@ def test_a_real_model_from_its_path_with_groups_and_concurrent_calls(project, na
     for e in groups[0] + groups[1]:
         assert e.log_probs == pytest.approx(
             tiny.plain_logprobs(model, e.prompt_ids, e.generated_ids).tolist(),
-            abs=0.2 if torch.cuda.is_available() else 1e-4,
+            abs=1e-4,
         )
 
 

@@ -38,13 +38,17 @@ def test_training_layers_compile_once_without_a_break(compiler, kind, window, mo
     assert all(parameter.grad is not None for parameter in policy.parameters())
 
 
-def test_decode_layers_compile_once_for_all_batch_sizes(compiler, tokenizer, stand_in_graphs, monkeypatch):
+def test_prefill_and_decode_compile_once_each_for_all_sizes(compiler, tokenizer, stand_in_graphs, monkeypatch):
     from deepspeed_rl.rollout import graphs
 
     monkeypatch.setattr(graphs.Recorder, "capture", lambda _, step: step)
-    model = tiny.model(num_hidden_layers=3)
+    model = tiny.model(num_hidden_layers=3, intermediate_size=256)  # so that q, k and v merge
     rollout = build_rollout(RolloutConfig(use_graph_capture=True, kv_cache_tokens=4096), model, tokenizer)
-    for lengths, samples in ((4, 9), 16), ((30,), 1), ((1, 2, 3), 30):
-        batch = rollout.generate(tiny.request(tiny.prompts(*lengths)), SamplingConfig(5, n_samples_per_prompt=samples))
-        tiny.assert_plain_logprobs(model, batch)
-    assert "decode_attention" in compiler.graphs[-1].code
+    monkeypatch.setattr("deepspeed_rl.model.forward.LAYER_VARIANTS", 2)
+    with torch._dynamo.config.patch(error_on_recompile=False, fail_on_recompile_limit_hit=True):
+        for lengths, samples in ((4, 9), 16), ((30,), 1), ((1, 2, 3), 30), ((2,), 1), ((3,), 2):
+            sampling = SamplingConfig(5, n_samples_per_prompt=samples)
+            tiny.assert_plain_logprobs(model, rollout.generate(tiny.request(tiny.prompts(*lengths)), sampling))
+    prefill, decode = (graph.code for graph in compiler.graphs if "return" in graph.code)
+    assert "prefill_attention" in prefill and "decode_attention" in decode
+    assert decode.count("deepspeed_rl.linear.default(") == 5  # of seven layers

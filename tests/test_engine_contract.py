@@ -30,7 +30,7 @@ def model(tmp_path):
     return model
 
 
-@pytest.fixture(params=ENGINES)
+@pytest.fixture(params=[*list(ENGINES)[:-1], pytest.param("vllm", marks=pytest.mark.kernel)])
 def rollout(request, model, tokenizer, monkeypatch):
     settings = ENGINES[request.param]
     if request.param == "hybrid with graphs":

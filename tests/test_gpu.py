@@ -1,4 +1,4 @@
-"""What only a GPU can show. With one, the kernel tests run natively too."""
+"""What only a GPU can show. They run with TEST_DEVICE=cuda, beside the kernels' tests."""
 
 import json
 
@@ -27,9 +27,13 @@ def test_an_arena_gives_memory_back_and_its_graph_survives():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         arena.bytes[:GIB].add_(1)
-    free = torch.cuda.mem_get_info()[0]
-    arena.release()
-    assert torch.cuda.mem_get_info()[0] - free > 0.9 * GIB
+    freed = []
+    for _ in range(5):  # other tests use the card meanwhile
+        arena.back(GIB)
+        before = torch.cuda.mem_get_info()[0]
+        arena.release()
+        freed.append(torch.cuda.mem_get_info()[0] - before)
+    assert sorted(freed)[2] > 0.9 * GIB
     arena.back(GIB // 2)
     arena.bytes[: GIB // 2] = 4
     arena.back(GIB)
@@ -63,7 +67,7 @@ def test_fp32_training_is_plain_grpo(config, stage):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_bf16_training_compiles_once_and_has_plain_grpos_gradient(config, stage, monkeypatch):
-    monkeypatch.setattr("deepspeed_rl.model.forward.LAYER_VARIANTS", 2)  # decode and training
+    monkeypatch.setattr("deepspeed_rl.model.forward.LAYER_VARIANTS", 3)  # prefill, decode and training
     config["zero_optimization"]["stage"] = stage
     config["bf16"], config["rl"]["micro_batch_tokens"] = {"enabled": True}, 40
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):

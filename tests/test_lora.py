@@ -56,7 +56,6 @@ def test_every_stage_is_plain_peft_with_the_starting_adapter_as_reference(projec
     assert all(w.any() for name, w in plain_grpo.load(final(in_bf16)).named_parameters() if "lora_B" in name)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in for graphs needs CPU memory")
 @pytest.mark.parametrize("stage", [2, 3])
 def test_bf16_base_weights_never_change_and_decoding_stays_in_one_graph(config, tokenizer, stand_in_graphs, stage):
     model = tiny.model(num_hidden_layers=1, tie_word_embeddings=True).bfloat16()

@@ -245,6 +245,7 @@ def test_a_constant_reward_is_warned_of_once_also_across_a_resume(config, projec
 
 
 def test_deepspeeds_monitors_get_the_metrics_by_step(config, tmp_path):
+    pytest.importorskip("tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     config |= {"tensorboard": {"enabled": True}, "csv_monitor": {"enabled": True, "output_path": str(tmp_path / "csv")}}

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import peft
 import plain_grpo
 import pytest
 import ranks
@@ -184,7 +183,9 @@ def test_in_a_notebook_ctrl_c_leaves_the_model_whole_and_train_goes_on(project, 
     Trainer(whole := beside(config), model=tiny.model(), tokenizer=tokenizer).train()
     assert ranks.outcome(config) == ranks.outcome(whole)
     late, folder = model(ids).logits, trainer.export(2)
-    exported = peft.PeftModel.from_pretrained(tiny.model(), folder) if lora else plain_grpo.load(folder)
+    from peft import PeftModel
+
+    exported = PeftModel.from_pretrained(tiny.model(), folder) if lora else plain_grpo.load(folder)
     torch.testing.assert_close(exported(ids.cpu()).logits, early.cpu(), atol=1e-4, rtol=0)
     assert model(ids).logits.equal(late) and not late.allclose(early)
 

@@ -49,6 +49,7 @@ def test_an_answer_without_a_number_is_refused(answer):
         last_number(["1"], [answer])
 
 
+@pytest.mark.kernel
 @TOKENIZERS
 @pytest.mark.parametrize("backend", [numbers.match_triton, numbers.match_torch])
 def test_tokens_give_the_values_worked_out_by_hand(backend, make):
@@ -58,6 +59,7 @@ def test_tokens_give_the_values_worked_out_by_hand(backend, make):
     assert match(backend, tokenizer, rows, list(map(answer_number, answers))) == list(expected)
 
 
+@pytest.mark.kernel
 @TOKENIZERS
 def test_kernel_equals_the_text_function_however_the_text_is_split(make):
     tokenizer, rng = make(), random.Random(0)
@@ -84,6 +86,7 @@ def test_numbers_as_python_writes_them_are_read_exactly():
         assert Fraction(f"{'-' * negative}0{whole.decode()}.{fraction.decode()}0") == Fraction(f"{value:.2f}")
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("search", [token_match.contains_run_triton, token_match.contains_run_torch])
 def test_runs_are_found_as_python_finds_substrings(search):
     torch.manual_seed(0)
@@ -95,6 +98,7 @@ def test_runs_are_found_as_python_finds_substrings(search):
     assert search(*(x.to(DEVICE) for x in (ids, runs, lengths, run_lengths))).tolist() == expected
 
 
+@pytest.mark.kernel
 def test_gpu_reward_simple():
     ids = torch.tensor(
         [[5, 6, 7, 2, 0], [5, 2, 6, 7, 0], [6, 5, 7, 2, 0], [5, 5, 5, 6, 7], [6, 9, 6, 7, 0]], device=DEVICE
@@ -133,6 +137,7 @@ def match_text(mode, backend, tokenizer, rows, answers):
     return match(functools.partial(backend, mode), tokenizer, rows, [wanted(mode, answer) for answer in answers])
 
 
+@pytest.mark.kernel
 @TOKENIZERS
 @pytest.mark.parametrize("mode", TEXT_CASES)
 def test_text_kernels_on_cases_worked_out_by_hand_and_on_random_text(mode, make, monkeypatch):
@@ -185,3 +190,15 @@ def test_the_rewards_without_a_kernel():
     assert rewards.repetition_penalty(["a b a b a", "a"], ngram_size=2) == [-0.5, 0]
     pytest.importorskip("math_verify")
     assert rewards.math([r"$\boxed{0.5}$", "so 3"], [r"\frac{1}{2}", "x\n#### 4"]) == [1, 0]
+
+
+def test_text_from_a_byte_table_is_the_tokenizers_own():
+    tokenizer, rng = tiny.chatml_tokenizer(), random.Random(0)
+    tokenizer.add_tokens(["<think>", " spaced é", "é"])
+    tokenizer.add_tokens(["<mark>"], special_tokens=True)
+    vocabulary = Vocabulary(tokenizer)
+    assert vocabulary._is_byte_level and not Vocabulary(tiny.sentencepiece_tokenizer())._is_byte_level
+    for _ in range(300):  # most of them are not valid UTF-8
+        ids = [rng.randrange(len(tokenizer) + 2) for _ in range(rng.randrange(30))]
+        for special in True, False:
+            assert vocabulary.text(ids, special) == tokenizer.decode(ids, skip_special_tokens=not special)

@@ -156,7 +156,7 @@ def test_a_reward_model(run, config, tokenizer, tmp_path, stage):
     _, rewards = run([entry], [{"prompt": [{"role": "user", "content": "b"}]}], steps=2)
     texts = [f"<bos>u:b<eos>a:{reply}<eos>" for reply in ("1", "22")]
     expected = [classifier(torch.tensor([tokenizer.encode(text)])).logits.item() for text in texts]
-    assert rewards == pytest.approx(expected * 4, abs=0.1 if torch.cuda.is_available() else 1e-5)
+    assert rewards == pytest.approx(expected * 4, abs=1e-5)
     with pytest.raises(InputError, match="no trained head"):
         run([{"name": "reward_model", "args": {"model": config["rl"]["model"]}}])
 

@@ -2,13 +2,14 @@ import asyncio
 import copy
 import inspect
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import tiny
 import torch
 
 from deepspeed_rl import RolloutBatch, RolloutConfig, RolloutEngine, RolloutRequest, SamplingConfig, build_rollout
-from deepspeed_rl.kernels import decode_attention, sampler
+from deepspeed_rl.kernels import decode_attention, prefill_attention, sampler
 
 PROMPTS = tiny.prompts(1, 5, 17)
 
@@ -89,15 +90,19 @@ def test_weights_that_have_moved_are_followed(tokenizer, stand_in_graphs):
     tiny.assert_plain_logprobs(model, batch)
 
 
-def test_the_triton_kernels_decode_the_same_batch(tokenizer, monkeypatch):
-    if torch.cuda.is_available():
-        pytest.skip("the GPU tests run them natively")
-    rollout, sampling = engine(tiny.model(), tokenizer), SamplingConfig(3, n_samples_per_prompt=2, seed=0)
-    expected = rollout.generate(tiny.request(PROMPTS[1:]), sampling)
-    monkeypatch.setattr(decode_attention, "attend_native", decode_attention.attend_triton)
+def test_the_triton_kernels_decode_the_same_batch(tokenizer, monkeypatch, request):
+    prompts, sampling = tiny.request(PROMPTS[1:]), SamplingConfig(3, n_samples_per_prompt=2, seed=0)
+    expected = engine(tiny.model(), tokenizer).generate(prompts, sampling)
+    request.getfixturevalue("stand_in_graphs")
+    monkeypatch.setattr(decode_attention, "uses_triton", lambda _: True)
     monkeypatch.setattr(decode_attention, "PROGRAMS_TO_FILL_A_GPU", 16)
+    monkeypatch.setattr(decode_attention, "ROWS_FOR_FAMILIES", 1)
+    monkeypatch.setattr(prefill_attention, "attend_to_copies", prefill_attention.attend_in_place)
     monkeypatch.setattr(sampler, "sample_torch", sampler.sample_triton)
-    batch = rollout.generate(tiny.request(PROMPTS[1:]), sampling)
+    rollout = engine(tiny.model(), tokenizer, prefill_tokens=12, kv_cache_tokens=4096)
+    with rollout.awake():
+        batch = rollout.generate(prompts, sampling)
+        assert rollout._decoder._current[0].shared.tolist() == [4, 4, 16, 16]
     torch.testing.assert_close((batch.input_ids, batch.logprobs), (expected.input_ids, expected.logprobs))
 
 
@@ -215,10 +220,55 @@ def test_graphs_are_captured_once_and_the_host_looks_once_a_burst(tokenizer, sta
     assert len(stand_in_graphs) == 2  # 16 rows, and 8
     replays = sum(graph.replays for graph in stand_in_graphs)
     with rollout.awake():
-        completion = rollout.submit([3], SamplingConfig(40, eos_token_ids=[]))
-        assert [(rollout.step(), len(completion.generated_ids)) for _ in range(3)] == [
-            ([], 16),
-            ([], 32),
-            ([completion], 40),
-        ]
-    assert len(stand_in_graphs) == 2 and sum(graph.replays for graph in stand_in_graphs) == replays + 40
+        completion, seen = rollout.submit([3], SamplingConfig(20, eos_token_ids=[])), []
+        for _ in range(3):
+            ended = rollout.step()
+            seen.append((ended, len(completion.generated_ids), sum(g.replays for g in stand_in_graphs) - replays))
+    assert seen == [([], 8, 16), ([], 16, 20), ([completion], 20, 20)]  # the device is always a burst ahead
+    assert len(stand_in_graphs) == 2
+
+
+def test_a_burst_uploads_only_its_new_slots(tokenizer, stand_in_graphs, monkeypatch):
+    rollout = engine(tiny.model(), tokenizer, use_graph_capture=True, compile=False)
+    with rollout.awake():
+        for prompt in PROMPTS:
+            rollout.submit(prompt, SamplingConfig(60, eos_token_ids=[]))
+        rollout.step()
+        monkeypatch.setattr(torch, "as_tensor", uploads := Mock(wraps=torch.as_tensor))
+        rollout.step()
+    assert [len(call.args[0]) for call in uploads.call_args_list] == [3 * 8] * 2  # places and slots
+
+
+def flatten_like_zero(model):
+    flat = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    torch.nn.utils.vector_to_parameters(flat, model.parameters())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_flat", "merged", "copied"),
+    [("llama", True, "q k v gate up", 0), ("qwen2", True, "q k v gate up", 4), ("qwen2", False, "q k v", 4)],
+)
+def test_sibling_layers_decode_as_one_product_with_few_copies(tokenizer, kind, is_flat, merged, copied):
+    model = tiny.model(kind, intermediate_size=256)
+    rollout = engine(flatten_like_zero(model) if is_flat else model, tokenizer)
+    layer = rollout._twin.model.model.layers[1]
+    names = [name.split(".")[1].removesuffix("_proj") for name, m in layer.named_modules() if hasattr(m, "product")]
+    assert names == merged.split() and len(rollout._products._copies) == copied
+    for _ in range(2):
+        tiny.assert_plain_logprobs(model, rollout.generate(tiny.request(PROMPTS), SamplingConfig(4)))
+        assert rollout._products._arena.backed == 0
+        tiny.perturb(model, 0.05)
+
+
+def test_layers_that_cannot_take_a_slice_of_a_product_stay_apart(tokenizer, caplog):
+    model = flatten_like_zero(tiny.model("llama"))
+
+    class Flattening(type(model.model.layers[0].mlp)):
+        def forward(self, x):
+            gate, up = self.gate_proj(x), self.up_proj(x)
+            return self.down_proj((self.act_fn(gate.view(-1)) * up.view(-1)).view(up.shape))
+
+    model.model.layers[0].mlp.__class__ = Flattening
+    tiny.assert_plain_logprobs(model, engine(model, tokenizer).generate(tiny.request(PROMPTS), SamplingConfig(4)))
+    assert "decode one by one" in caplog.text

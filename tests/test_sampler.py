@@ -5,6 +5,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from deepspeed_rl.kernels import sampler
 
+pytestmark = pytest.mark.kernel
 BOTH = pytest.mark.parametrize("sample", [sampler.sample_triton, sampler.sample_torch])
 
 
@@ -80,3 +81,20 @@ def test_random_numbers_follow_the_seed_and_the_position_not_the_row(sample):
 def test_broken_logits_still_give_an_id_in_range(sample):
     tokens, logprobs = draw(sample, torch.full((1, 5000), torch.nan))
     assert 0 <= tokens < 5000 and logprobs.isnan()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_filters_keep_the_same_tokens_wherever_the_best_lie(dtype, monkeypatch):
+    """The search among candidates must notice when a lane holds more of the best tokens than it keeps."""
+    monkeypatch.setattr(sampler, "BLOCK_SIZE", 32)
+    torch.manual_seed(0)
+    logits = torch.randn(12, 250)
+    logits[4:, 5::32] += 5  # eight in one lane
+    logits[8:, 5::32] = 4  # and tied
+    settings = {"top_k": [3, 6, -1, 100] * 3, "top_p": [1.0, 0.9, 0.8, 1.0] * 3, "temperature": 2.0}
+    for position in range(2):
+        ours, reference = (
+            draw(sample, logits.to(dtype), position=position, **settings)
+            for sample in (sampler.sample_triton, sampler.sample_torch)
+        )
+        torch.testing.assert_close(ours, reference, atol=2e-5, rtol=0)

@@ -3,6 +3,7 @@ import gc
 import json
 import statistics
 from pathlib import Path
+from unittest.mock import Mock
 
 import plain_grpo
 import pytest
@@ -10,6 +11,7 @@ import tiny
 import torch
 
 from deepspeed_rl import Callback, Trainer
+from deepspeed_rl.model import compatibility
 from deepspeed_rl.rewards import last_number
 
 
@@ -117,3 +119,9 @@ def test_old_objects_are_spared_from_the_second_step_until_the_run_ends_or_fails
     with pytest.raises(ZeroDivisionError):
         Trainer(config, callbacks=[Fail()]).train()
     assert seen == [True, False] and is_collectable()
+
+
+def test_the_model_is_compared_with_its_plain_forward_once(config, monkeypatch):
+    monkeypatch.setattr(compatibility, "_compare", compare := Mock(wraps=compatibility._compare))
+    Trainer(config).train()
+    assert compare.call_count == 1

@@ -10,6 +10,8 @@ from typing import Any
 import psutil
 import torch
 
+ALIGNMENT = 256  # bytes, for tensors that share an arena
+
 
 def ranks_on_this_machine() -> int:
     """As torchrun and as DeepSpeed's launcher say it."""

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
 from ..kernels.decode_attention import decode_attention
 from ..kernels.packed_attention import packed_attention
+from ..kernels.prefill_attention import prefill_attention
 from .layouts import Decode, Segments
 
 PACKED = "deepspeed_rl"
@@ -34,16 +34,18 @@ def attention(
         v = F.pad(v, (0, k.shape[2] - value_dim))
     options = q.shape[2] ** -0.5 if scaling is None else scaling, sliding_window or 0, softcap or 0.0
     if isinstance(token_layout, Decode):
-        out = decode_attention(q, k, v, module.kv_cache, *token_layout, *options)
+        slots, starts, positions, shared, families = token_layout
+        out = decode_attention(q, k, v, module.kv_cache, slots, starts, positions, *options, shared, families)
     else:
         visible, query_offsets, key_offsets, longest, store = token_layout
         if store is None:
             # Unlike k[visible], index_select has a deterministic backward on a CPU.
             k, v = k.index_select(0, visible), v.index_select(0, visible)
+            out = packed_attention(q, k, v, query_offsets, key_offsets, longest, *options)
         else:
-            module.kv_cache.index_copy_(0, store, torch.stack((k, v), 2))
-            k, v = module.kv_cache.index_select(0, visible).unbind(2)
-        out = packed_attention(q, k, v, query_offsets, key_offsets, longest, *options)
+            out = prefill_attention(
+                q, k, v, module.kv_cache, store, visible, query_offsets, key_offsets, longest, *options
+            )
     return out[None, :, :, :value_dim].contiguous(), None
 
 

@@ -122,3 +122,12 @@ def check_packed(model: PreTrainedModel) -> dict[str, AttentionShape]:
         raise
     except Exception as error:
         raise UnsupportedModel(f"its packed forward fails with {type(error).__name__}: {first_line(error)}") from error
+
+
+def checked_shapes(model: PreTrainedModel) -> dict[str, AttentionShape]:
+    """As `check_packed`, unless the model descends from a replica that `remember_shapes` was given."""
+    return vars(model).get("attention_shapes") or check_packed(model)
+
+
+def remember_shapes(replica: PreTrainedModel, shapes: dict[str, AttentionShape] | None) -> None:
+    vars(replica)["attention_shapes"] = shapes

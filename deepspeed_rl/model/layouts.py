@@ -31,6 +31,8 @@ class Decode(NamedTuple):
     slots: Tensor
     starts: Tensor
     positions: Tensor
+    shared: Tensor | None = None
+    families: Tensor | None = None
 
 
 class Packed(NamedTuple):

@@ -29,9 +29,10 @@ class _LogProbHead(nn.Module):
     def __init__(self, head: nn.Linear, transform: LogitTransform, in_fp32: bool) -> None:
         super().__init__()
         self.weight, self.bias, self.transform, self.in_fp32 = head.weight, head.bias, transform, in_fp32
+        self.kept_rows = 0  # tokens whose logits memory can hold until the backward pass
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return token_logprobs(hidden, self.weight, self.bias, targets, self.transform, self.in_fp32)
+        return token_logprobs(hidden, self.weight, self.bias, targets, self.transform, self.in_fp32, self.kept_rows)
 
 
 def _pack(rows: Sequence[Row], device: torch.device) -> tuple[Packed, Ints]:

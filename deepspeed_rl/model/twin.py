@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from . import zero
-from .arena import Arena
+from .arena import ALIGNMENT, Arena
 
-_ALIGNMENT = 256
 _NOT_INHERITED = {*vars(nn.Module()), "forward", "_compiled_call_impl"}
 
 
@@ -73,8 +72,9 @@ class Twin:
     def __init__(self, source: PreTrainedModel, attention: str) -> None:
         self.source, self._built_on = source, _addresses(source)
         self.device = source.device
-        sizes = {p: n * p.element_size() for p in source.parameters() if (n := zero.gathered_numel(p, self.device))}
-        offsets = list(itertools.accumulate((size + -size % _ALIGNMENT for size in sizes.values()), initial=0))
+        matrices_first = sorted(source.parameters(), key=lambda p: len(zero.shape(p)) < 2)  # so that they can merge
+        sizes = {p: n * p.element_size() for p in matrices_first if (n := zero.gathered_numel(p, self.device))}
+        offsets = list(itertools.accumulate((size + -size % ALIGNMENT for size in sizes.values()), initial=0))
         self.arena = Arena(offsets[-1], self.device) if sizes else None
         self._buffers = {
             p: self.arena.bytes[offset : offset + size].view(p.dtype)

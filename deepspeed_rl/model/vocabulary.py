@@ -2,9 +2,12 @@
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from tokenizers.decoders import ByteLevel
+from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -18,7 +21,28 @@ class Vocabulary:
     def _names(self) -> dict[int, str]:
         return {index: name for name, index in self.tokenizer.get_vocab().items()}
 
+    @functools.cached_property
+    def _is_byte_level(self) -> bool:
+        """Whether a text is no more than its tokens' bytes, end to end."""
+        kind = type(self.tokenizer)
+        is_plain = all(
+            getattr(kind, name, None) is getattr(PreTrainedTokenizerFast, name) for name in ("decode", "_decode")
+        )
+        return is_plain and isinstance(self.tokenizer.backend_tokenizer.decoder, ByteLevel)
+
+    @functools.cached_property
+    def _bytes(self) -> dict[int, bytes]:
+        return defaultdict(bytes, {index: _level_bytes(name) or name.encode() for index, name in self._names.items()})
+
+    @functools.cached_property
+    def _plain_bytes(self) -> dict[int, bytes]:
+        added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        return self._bytes | {index: b"" for index, token in added.items() if token.special}
+
     def text(self, ids: Sequence[int], special_tokens: bool = False) -> str:
+        if self._is_byte_level:  # ten times as fast as the tokenizer, and a GPU waits while rewards get their texts
+            table = self._bytes if special_tokens else self._plain_bytes
+            return b"".join(map(table.__getitem__, ids)).decode(errors="replace")
         known = [token for token in ids if token in self._names]
         return self.tokenizer.decode(known, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
 
@@ -44,4 +68,8 @@ def _raw_bytes(name: str) -> bytes | None:
     """For a token that holds part of a character: SentencePiece's <0xE2>, or byte-level BPE's alphabet."""
     if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):
         return bytes.fromhex(name[3:5])
+    return _level_bytes(name)
+
+
+def _level_bytes(name: str) -> bytes | None:
     return bytes(map(_BYTE_OF_CHARACTER.__getitem__, name)) if set(name) <= _BYTE_OF_CHARACTER.keys() else None

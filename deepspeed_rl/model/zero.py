@@ -14,6 +14,11 @@ def is_sharded(parameter: Tensor) -> bool:
     return getattr(parameter, "ds_tensor", None) is not None
 
 
+def shape(parameter: Any) -> torch.Size:
+    """Of the whole weight."""
+    return parameter.ds_shape if is_sharded(parameter) else parameter.shape
+
+
 def stored(parameter: Any) -> Tensor:
     """What this rank keeps of a parameter: its ZeRO-3 shard, or all of it."""
     return parameter.ds_tensor.data if is_sharded(parameter) else parameter.data

@@ -28,20 +28,27 @@ class FunctionScorer(Scorer):
     def check_columns(self, columns: Collection[str], has_answers: bool, source: str) -> None:
         self._signature.check_columns(columns, has_answers, source)
 
+    def launch(self) -> None:
+        if self.is_early and not is_async(self._function) and not self._pool:
+            self._pool = WorkerPool(self._function, self.name, self._workers, self._seconds)
+
     def start(self) -> None:
-        if self.is_early and not is_async(self._function):
-            try:
-                self._pool = WorkerPool(self._function, self.name, self._workers, self._seconds)
-            except CannotSend as reason:
-                self.is_early = False
-                logger.warning(
-                    "The reward %s cannot be sent to a worker: %s. As a fallback it runs in the trainer's main thread, "
-                    "after decoding and without a time limit.", self.name, reason,
-                )  # fmt: skip
+        self.launch()
+        try:
+            if self._pool:
+                self._pool.wait_until_loaded()
+        except CannotSend as reason:
+            self.close()
+            self.is_early = False
+            logger.warning(
+                "The reward %s cannot be sent to a worker: %s. As a fallback it runs in the trainer's main thread, "
+                "after decoding and without a time limit.", self.name, reason,
+            )  # fmt: skip
 
     def close(self) -> None:
         if self._pool:
             self._pool.close()
+            self._pool = None
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         scores = []

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import pickle
+import queue
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import cloudpickle
 
 from ..errors import first_line
 from ..plugins import loaded_files
+from ..threads import settle
 from .scorer import RewardError
 
 MAX_PICKLED_BYTES = 1 << 20  # more means that it holds a model
@@ -84,59 +86,86 @@ class _Worker:
 
 
 class WorkerPool:
-    """Processes start as they are needed. The time limit does not count their start."""
+    """All processes start at once, in the background. The time limit does not count their start."""
 
     def __init__(self, function: Callable[..., Any], name: str, size: int, seconds: float | None) -> None:
-        pickled, self._name, self._seconds = _pickled(function), name, seconds
+        self._name, self._seconds = name, seconds
+        self._calls: queue.SimpleQueue[tuple[bytes, Future[Any]] | None] = queue.SimpleQueue()
+        self._workers: set[_Worker] = set()
+        self._lock, self._is_closed = threading.Lock(), False
+        self._loaded: list[Future[None]] = [Future() for _ in range(size)]
+        try:
+            pickled = _pickled(function)
+        except CannotSend as reason:
+            self._loaded[0].set_exception(reason)
+            return
         files = [(m.__name__, m.__file__) for m in loaded_files if m.__name__.encode() in pickled]
         self._greeting = pickle.dumps((sys.path, list(dict(files).items()), pickled))
-        self._threads, self._lock = ThreadPoolExecutor(size, "reward"), threading.Lock()
-        self._workers: dict[int, _Worker] = {}  # by thread
-        self._is_closed = False
-        try:
-            self._threads.submit(self._own_worker).result()
-        except BaseException:
-            self.close()
-            raise
+        for loaded in self._loaded:
+            threading.Thread(target=self._feed, args=(loaded,), name="reward", daemon=True).start()
+
+    def wait_until_loaded(self) -> None:
+        """Raises `CannotSend`."""
+        for loaded in self._loaded:
+            loaded.result()
 
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Future[Any]":
-        return self._threads.submit(self._call, args, kwargs)
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            for worker in list(self._workers.values()):
-                worker.kill()
-        self._threads.shutdown(cancel_futures=True)
-
-    def _own_worker(self) -> _Worker:
-        if (worker := self._workers.get(threading.get_ident())) is None:
-            with self._lock:
-                if self._is_closed:
-                    raise NoAnswer("the run has ended")
-                worker = self._workers[threading.get_ident()] = _Worker()
-            try:
-                is_loaded, problem = worker.ask(self._greeting, LOADING_SECONDS)
-            except NoAnswer as error:
-                is_loaded, problem = False, str(error)
-            if not is_loaded:
-                self._workers.pop(threading.get_ident()).kill()
-                raise CannotSend(f"a worker cannot load it: {problem.strip().splitlines()[-1]}")
-        return worker
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             message = cloudpickle.dumps((args, kwargs))
         except Exception as error:
             raise RewardError(
                 f"The data cannot be sent to the reward {self._name}. Set rl.reward_workers to 0."
             ) from error
-        try:
-            is_ok, outcome = self._own_worker().ask(message, self._seconds)
-        except NoAnswer:
-            if worker := self._workers.pop(threading.get_ident(), None):
+        future: Future[Any] = Future()
+        self._calls.put((message, future))
+        return future
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for worker in self._workers:
                 worker.kill()
-            raise
-        if not is_ok:
-            raise RewardError(f"The reward {self._name} raised an error:\n\n{outcome}")
-        return outcome
+        for _ in self._loaded:
+            self._calls.put(None)
+
+    def _feed(self, loaded: "Future[None]") -> None:
+        try:
+            worker = self._new_worker()
+            settle(loaded, None)
+            for message, future in iter(self._calls.get, None):
+                if not future.cancelled() and not self._answer(worker, message, future):
+                    self._retire(worker)
+                    worker = self._new_worker()
+        except Exception as error:  # without a worker, calls must fail rather than wait
+            settle(loaded, error)
+            for _, future in iter(self._calls.get, None):
+                settle(future, error)
+
+    def _answer(self, worker: _Worker, message: bytes, future: "Future[Any]") -> bool:
+        """Returns whether the worker can go on."""
+        try:
+            is_ok, outcome = worker.ask(message, self._seconds)
+        except Exception as error:
+            settle(future, error)
+            return False
+        settle(future, outcome if is_ok else RewardError(f"The reward {self._name} raised an error:\n\n{outcome}"))
+        return True
+
+    def _new_worker(self) -> _Worker:
+        with self._lock:
+            if self._is_closed:
+                raise NoAnswer("the run has ended")
+            self._workers.add(worker := _Worker())
+        try:
+            is_loaded, problem = worker.ask(self._greeting, LOADING_SECONDS)
+        except NoAnswer as error:
+            is_loaded, problem = False, str(error)
+        if not is_loaded:
+            self._retire(worker)
+            raise CannotSend(f"a worker cannot load it: {problem.strip().splitlines()[-1]}")
+        return worker
+
+    def _retire(self, worker: _Worker) -> None:
+        with self._lock:
+            worker.kill()
+            self._workers.discard(worker)

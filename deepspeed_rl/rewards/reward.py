@@ -144,6 +144,10 @@ class Reward:
         """A Ray runner gets only what scores early."""
         return vars(self) | {"scorers": {label: each for label, each in self.scorers.items() if each.is_early}}
 
+    def launch(self) -> None:
+        for scorer in self.scorers.values():
+            scorer.launch()
+
     def start(self) -> None:
         for scorer in self.scorers.values():
             scorer.start()
@@ -170,12 +174,12 @@ class Reward:
             for task, episode in zip(tasks, episodes, strict=True)
             if episode_reward(episode) is None
         ]
-        samples = [Sample(task, last.last_turn_ids, step) for task, last in pairs]
         known: list[dict[str, Score]] = [last.info.pop("scores", {}) for _, last in pairs]
         for label, scorer in self.scorers.items():
             if missing := [i for i, scores in enumerate(known) if label not in scores]:
-                for i, score in zip(missing, scorer.score([samples[i] for i in missing]), strict=True):
-                    known[i][label] = score._replace(value=as_number(score.value, samples[i], label))
+                samples = [Sample(pairs[i][0], pairs[i][1].last_turn_ids, step) for i in missing]
+                for i, sample, score in zip(missing, samples, scorer.score(samples), strict=True):
+                    known[i][label] = score._replace(value=as_number(score.value, sample, label))
         for (_, last), scores in zip(pairs, known, strict=True):
             values = {label: score.value for label in self.weights if (score := scores[label]).value is not None}
             if values and not any(score.is_lost for score in scores.values()):  # a partial sum would be a false signal

@@ -44,6 +44,9 @@ class Scorer(ABC):
         """What `start` puts on the device."""
         return 0
 
+    def launch(self) -> None:  # noqa: B027
+        """Begins, without waiting, what `start` will need."""
+
     def start(self) -> None:  # noqa: B027
         """Loads what is too heavy for a dry run."""
 

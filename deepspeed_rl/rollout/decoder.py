@@ -1,6 +1,6 @@
 """Runs bursts of decode steps. The device samples and stops rows by itself; the host looks once a burst."""
 
-import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..model.arena import Arena
+from ..kernels.decode_attention import FAMILY_SIZE
+from ..kernels.tuning import TUNING
 from ..model.forward import logits
 from ..model.layouts import Decode, Packed, upload
 from . import graphs
 from .rows import Rows
 from .scheduler import Sequence, remaining
+from .slot_table import SlotTable
+from .slots import shared_part
 
-GPU_BURST = 16
+GPU_BURST = 8
 
 
 class _Batch:
@@ -28,52 +31,109 @@ class _Batch:
         self.turn = torch.zeros(1, dtype=torch.int64, device=device)
         self.tokens = torch.zeros(size, burst, dtype=torch.int64, device=device)
         self.logprobs = torch.zeros(size, burst, dtype=torch.float32, device=device)
+        self.shared = self.families = None
+        if TUNING.shared_prompts and graphs.can_capture(device):
+            self.shared = torch.zeros(size, dtype=torch.int64, device=device)
+            self.families = torch.full((max(2, size // 2), FAMILY_SIZE), -1, dtype=torch.int32, device=device)
 
     def step(self) -> None:
         rows = self.rows
-        layout = Decode(self.slots, self.starts, rows.position.masked_fill(rows.position >= rows.end, -1))
+        positions = rows.position.masked_fill(rows.position >= rows.end, -1)
+        layout = Decode(self.slots, self.starts, positions, self.shared, self.families)
         token, logprob = rows.draw(logits(self.model, Packed(rows.token, rows.position, layout)))
         self.tokens.index_copy_(1, self.turn, token[:, None])
         self.logprobs.index_copy_(1, self.turn, logprob[:, None])
         self.turn.add_(1).remainder_(self.tokens.shape[1])
 
+    def load_families(self, sequences: list[Sequence]) -> None:
+        """Rows that hold the same prefix in the tree read its KV together."""
+        if self.shared is None or self.families is None:
+            return
+        holders = defaultdict(list)
+        for row, sequence in enumerate(sequences):
+            holders[shared_part(sequence.node, sequence.shared)].append(row)
+        shared, families, count = np.zeros(self.shared.shape, np.int64), np.full(self.families.shape, -1), 0
+        for (_, length), rows in holders.items():
+            for first in range(0, len(rows) - 1 if length else 0, FAMILY_SIZE):  # a single row is no family
+                members = rows[first : first + FAMILY_SIZE]
+                families[count, : len(members)] = members
+                shared[members] = length
+                count += 1
+        self.shared.copy_(upload(shared, self.shared.device))
+        self.families.copy_(upload(families, self.families.device, torch.int32))
+
+
+class Burst:
+    """Decode steps that have been queued. Their results come to the host as soon as the device has them."""
+
+    def __init__(self, sequences: list[Sequence], steps: int, tokens: Tensor, logprobs: Tensor) -> None:
+        self.sequences, self.steps = sequences, steps
+        self._results = [
+            x[: len(sequences), :steps].to("cpu", non_blocking=True, copy=True) for x in (tokens, logprobs)
+        ]
+        self._done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        for sequence in sequences:
+            sequence.ahead += steps
+
+    def read(self) -> Iterator[tuple[Sequence, list[int], list[float]]]:
+        """Waits. A sequence's tokens after its end are noise."""
+        if self._done:
+            self._done.synchronize()
+        for sequence in self.sequences:
+            sequence.ahead -= self.steps
+        tokens, logprobs = self._results
+        return zip(self.sequences, tokens.tolist(), logprobs.tolist(), strict=True)
+
 
 class Decoder:
-    """Keeps no request between bursts, so rows can come and go freely."""
+    """A row's last token and position stay on the device, so a burst can start before the one before it is read."""
 
     def __init__(self, model: PreTrainedModel, max_slots: int, use_graphs: bool, max_burst: int | None) -> None:
         """`max_slots` bounds the summed lengths of the rows."""
         self.model, self.device = model, model.device
-        self.burst = min(GPU_BURST, max_burst or GPU_BURST) if graphs.can_capture(self.device) else 1
+        is_gpu = graphs.can_capture(self.device)
+        self.burst = min(GPU_BURST, max_burst or GPU_BURST) if is_gpu else 1
+        self.overlaps = is_gpu and TUNING.overlapped_bursts
         self._recorder = graphs.Recorder() if use_graphs else None
         self._captured: dict[int, tuple[_Batch, graphs.Step]] = {}
-        self._arena = Arena(4 * max_slots, self.device)
-        self._slots = self._arena.bytes.view(torch.int32)
+        self._table = SlotTable(max_slots, self.device)
+        self._sequences: list[Sequence] = []  # those of the last burst, by row
+        self._current: tuple[_Batch, graphs.Step] | None = None
 
-    def run(self, sequences: list[Sequence]) -> Iterator[tuple[list[int], list[float]]]:
-        """New tokens and log-probabilities for each sequence. Those after its end are noise."""
-        *starts, total = itertools.accumulate((len(s.slots) for s in sequences), initial=0)
-        self._arena.back(4 * total)
-        self._slots[:total] = upload(np.concatenate([s.slots for s in sequences]), self.device, torch.int32)
-        batch, step = self._batch(len(sequences))
-        batch.rows.load([s.completion for s in sequences])
-        batch.starts[: len(starts)] = upload(starts, self.device)
+    def start(self, sequences: list[Sequence]) -> Burst:
+        """Those that were in the last burst come first. Nothing here waits for the device."""
+        if self._current is None or sequences != self._sequences:
+            self._current = self._regroup(sequences)
+        batch, step = self._current
+        self._table.upload_new_slots()
         batch.turn.zero_()
-        steps = min(self.burst, max(remaining(s.completion) for s in sequences))
+        steps = min(self.burst, max(remaining(s.completion) - s.ahead for s in sequences))
         for _ in range(steps):
             step()
-        tokens, logprobs = (x[: len(sequences), :steps].tolist() for x in (batch.tokens, batch.logprobs))
-        return zip(tokens, logprobs, strict=True)
+        return Burst(sequences, steps, batch.tokens, batch.logprobs)
 
     def release(self) -> None:
-        self._arena.release()
+        self._sequences, self._current = [], None
+        self._table.release()
+
+    def _regroup(self, sequences: list[Sequence]) -> tuple[_Batch, graphs.Step]:
+        self._table.place(sequences)
+        batch, step = self._batch(len(sequences))
+        old_rows = {sequence: row for row, sequence in enumerate(self._sequences)}
+        kept = [old_rows[s] for s in sequences if s in old_rows]
+        earlier = self._current[0].rows if self._current else None
+        batch.rows.load([s.completion for s in sequences[len(kept) :]], earlier, kept)
+        batch.starts[: len(sequences)] = upload([self._table.starts[s] for s in sequences], self.device)
+        batch.load_families(sequences)
+        self._sequences = sequences
+        return batch, step
 
     def _batch(self, rows: int) -> tuple[_Batch, graphs.Step]:
         if self._recorder is None:
-            batch = _Batch(self.model, self._slots, rows, self.burst)
+            batch = _Batch(self.model, self._table.slots, rows, self.burst)
             return batch, batch.step
         size = graphs.padded_size(rows)
         if size not in self._captured:
-            batch = _Batch(self.model, self._slots, size, self.burst)  # all idle, so warming up writes no KV
+            batch = _Batch(self.model, self._table.slots, size, self.burst)  # all idle, so warming up writes no KV
             self._captured[size] = batch, self._recorder.capture(batch.step)
         return self._captured[size]

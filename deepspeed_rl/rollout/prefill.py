@@ -1,16 +1,18 @@
 """Computes the KV of prompts, many to a forward pass, and long ones in chunks."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from ..kernels.tuning import TUNING
 from ..model.forward import hidden_states
 from ..model.layouts import lay_out
 from .scheduler import Prefill
 
-KEYS_PER_TOKEN = 16  # a pass copies the keys that it sees, so cached prefixes need a bound too
+KEYS_PER_TOKEN = 16  # on a CPU a pass copies the keys that it sees, so cached prefixes need a bound too
 
 
 def _passes(prefills: list[Prefill], budget: int) -> Iterator[list[Prefill]]:
@@ -34,5 +36,6 @@ def prefill(model: PreTrainedModel, prefills: list[Prefill], budget: int) -> Non
     """No logits are needed: a prompt's last token goes through the decode step."""
     for batch in _passes(prefills, budget):
         runs, keys = [np.asarray(p.tokens) for p in batch], [np.asarray(p.slots) for p in batch]
-        with torch.compiler.set_stance("force_eager"):  # the compiled layers are for decode
+        is_compiled = TUNING.compiled_prefill and sum(map(len, runs)) > 1  # torch.compile would specialise on 1
+        with nullcontext() if is_compiled else torch.compiler.set_stance("force_eager"):
             hidden_states(model, lay_out(runs, keys, model.device, to_cache=True))

@@ -16,25 +16,30 @@ class Rows:
     """Buffers that never move. A row's `position` is that of its last token; it is idle once that reaches `end`."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self._ints = torch.zeros(6, size, dtype=torch.int64, device=device)
-        self._floats = torch.ones(2, size, dtype=torch.float32, device=device)
+        ints = torch.zeros(6, size, dtype=torch.int64, device=device)
+        floats = torch.ones(2, size, dtype=torch.float32, device=device)
         self.eos_ids = torch.full((size, MAX_EOS_IDS), -1, device=device)
-        self.token, self.position, self.end, self.earliest_eos, self.seed, self.top_k = self._ints
-        self.temperature, self.top_p = self._floats
+        self.token, self.position, self.end, self.earliest_eos, self.seed, self.top_k = ints
+        self.temperature, self.top_p = floats
+        self._by_row = ints.T, floats.T, self.eos_ids
 
-    def load(self, completions: Sequence[Completion]) -> None:
-        """Rows past the completions are idle."""
-        ints, floats = np.zeros(self._ints.shape, np.int64), np.ones(self._floats.shape, np.float32)
-        eos_ids = np.full(self.eos_ids.shape, -1, np.int64)
+    def load(self, completions: Sequence[Completion], earlier: "Rows | None" = None, kept: Sequence[int] = ()) -> None:
+        """The rows `kept` of `earlier` come first, as the device has them by then. Rows past the others are idle."""
+        device, free = self.token.device, len(self.token) - len(kept)
+        ints, floats, eos_ids = np.zeros((free, 6), np.int64), np.ones((free, 2)), np.full((free, MAX_EOS_IDS), -1)
         for row, c in enumerate(completions):
             sampling, position, eos = c.sampling, length(c) - 1, c.sampling.eos_token_ids or ()
             earliest_eos = len(c.prompt_ids) - 1 + sampling.min_new_tokens
             token = (c.generated_ids or c.prompt_ids)[-1]
-            ints[:, row] = token, position, position + remaining(c), earliest_eos, sampling.seed or 0, sampling.top_k
-            floats[:, row] = sampling.temperature, sampling.top_p
+            ints[row] = token, position, position + remaining(c), earliest_eos, sampling.seed or 0, sampling.top_k
+            floats[row] = sampling.temperature, sampling.top_p
             eos_ids[row, : len(eos)] = eos
-        for buffer, values in (self._ints, ints), (self._floats, floats), (self.eos_ids, eos_ids):
-            buffer.copy_(upload(values, buffer.device, buffer.dtype))
+        if earlier and kept:
+            places = upload(kept, device)
+            for buffer, source in zip(self._by_row, earlier._by_row, strict=True):
+                buffer[: len(kept)] = source[places]
+        for buffer, values in zip(self._by_row, (ints, floats, eos_ids), strict=True):
+            buffer[len(kept) :] = upload(values, device, buffer.dtype)
 
     def draw(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Samples for every row, and moves those on that are not idle. Nothing here waits for the device."""

@@ -2,11 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import Completion
-from .slots import Node, SlotPool, Slots, no_slots
+from .slots import Node, SlotPool, Slots
 
 
 @dataclass(eq=False)
@@ -16,7 +16,8 @@ class Sequence:
     completion: Completion
     node: Node  # the prefix that it holds in the pool's tree
     shared: int  # that prefix's length; the slots after it are its own
-    slots: Slots = field(default_factory=no_slots)
+    slots: Slots
+    ahead: int = 0  # decode steps that have been queued on the device, and not read yet
 
 
 class Prefill(NamedTuple):
@@ -78,15 +79,15 @@ class Scheduler:
     def schedule(self, steps: int) -> list[Prefill]:
         """Gives every running sequence slots for `steps` more tokens. The prefills must run first, in order."""
         for completion, sequence in list(self.running.items()):
-            needed = _slots_for(completion, steps) - len(sequence.slots)
-            while completion in self.running and needed > self.pool.available:
+            needed = _slots_for(completion, sequence.ahead + steps) - len(sequence.slots)
+            while needed > self.pool.available and completion in self.running:
                 youngest = next(reversed(self.running))
                 self.remove(youngest)
                 self.waiting[youngest] = None
                 self.waiting.move_to_end(youngest, last=False)
                 self.set_aside += 1
-            if completion in self.running:
-                sequence.slots += self.pool.take(max(0, needed))
+            if needed > 0 and completion in self.running:
+                sequence.slots += self.pool.take(needed)
         prefills = []
         while self.waiting and (prefill := self._start(next(iter(self.waiting)), steps)):
             prefills.append(prefill)
@@ -101,7 +102,8 @@ class Scheduler:
         node, slots = self.pool.hold(tokens)
         known = len(slots)
         needed = _slots_for(completion, steps) - known
-        if needed + steps * len(self.running) > self.pool.available:  # or it would be set aside at once
+        next_burst = steps * (len(self.running) + 1) if self.running else 0
+        if needed + next_burst > self.pool.available:  # it would be set aside at once
             self.pool.release(node)
             return None
         slots += self.pool.take(needed)

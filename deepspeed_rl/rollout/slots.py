@@ -23,6 +23,14 @@ class Node:
     users: int = 0  # sequences that hold this node or one below it
 
 
+def shared_part(node: Node, length: int) -> tuple[Node, int]:
+    """Of the prefix of `length` tokens that ends with `node`, the longest that several sequences hold."""
+    while node.parent and node.users < 2:
+        length -= len(node.slots)
+        node = node.parent
+    return node, length
+
+
 def _common_length(a: list[int], b: list[int]) -> int:
     if a == b:
         return len(a)

@@ -119,7 +119,8 @@ class StreamingEngine(RolloutEngine):
 
     def submit(self, prompt_ids: Sequence[int], sampling: SamplingConfig) -> Completion:
         """Queues one request. The result fills in as `step` is called."""
-        return self._submit(prompt_ids, adopt(SamplingConfig, sampling), "Request")
+        is_ours = type(sampling) is SamplingConfig
+        return self._submit(prompt_ids, sampling if is_ours else adopt(SamplingConfig, sampling), "Request")
 
     def step(self) -> list[Completion]:
         """Decodes for a moment, and returns the requests that ended."""

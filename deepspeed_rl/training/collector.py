@@ -181,9 +181,13 @@ class Collector:
         """Waits for these groups, wherever they are played, and scores them."""
         futures = {i: slot.future for i, slot in enumerate(slots) if slot.future}
         self._runner.catch_up()
-        for future in futures.values():
+        mine: dict[int, Group] = {}
+        for i, future in futures.items():
             self._serve(future.done)
-        mine = {} if self._watch.signal else {i: _with_episodes(slots[i], f.result()) for i, f in futures.items()}
+            if self._watch.signal:
+                mine.clear()
+                break
+            mine[i] = _with_episodes(slots[i], future.result())  # while the device decodes for later groups
         self._score(list(mine.values()))
         self._serve(ranks.arrive())
         self._watch.stop_if_asked()

@@ -16,7 +16,7 @@ from .heap import keep_freed_memory, sparing_old_objects
 from .job import Job
 from .metrics import eval_metrics, samples, step_metrics
 from .models import Models
-from .rollouts import start_rollouts
+from .rollouts import launch_rewards, start_rollouts
 from .update import Updater
 from .watch import Stopped, Watch
 
@@ -50,9 +50,10 @@ class Loop:
         if self._rl.checkpoint.keep:
             resume.check_shared(folder.path)
         logger.info("%s", job.describe(examples=0))
-        budget = self._plan_memory(found, stack)
+        budget, kept_logits = self._plan_memory(found, stack)
+        launch_rewards(job, stack)
         with memory.explaining("loading"):
-            models = self._models = Models(job)
+            models = self._models = Models(job, kept_logits)
             resume.check_weights(found, models, folder.path)
             self._rollout, self._collector = start_rollouts(job, models.policy, models.rollout_class, watch, stack)
             self._update = Updater(models, job.algorithm, job.batching, budget)
@@ -160,8 +161,11 @@ class Loop:
     def _is_last(self) -> bool:
         return any(ranks.exchange([self._state.should_stop or self._state.step >= self._rl.steps]))
 
-    def _plan_memory(self, found: Found, stack: ExitStack) -> int:
-        """Returns the token budget. A resumed run keeps its own while that fits: another would change the rounding."""
+    def _plan_memory(self, found: Found, stack: ExitStack) -> tuple[int, int]:
+        """Returns the token budget, and how many tokens' logits may be kept.
+
+        A resumed run keeps its budget while that fits: another would change the rounding.
+        """
         rl, device = self._rl, self._job.device
         plan = memory.MemoryPlan(self._job, dist.get_world_size())
         self._job.is_checkpointed |= any(ranks.exchange([plan.needs_checkpointing]))
@@ -175,7 +179,7 @@ class Loop:
             self._job.rollout_config.kv_cache_tokens = plan.kv_tokens
             if device.type == "cuda":
                 stack.enter_context(memory.allocator_limit(device, plan.at_hand))
-        return budget
+        return budget, plan.kept_logits(budget)
 
     def _resume(self, found: Found) -> None:
         assert found.checkpoint

@@ -15,6 +15,7 @@ from ..kernels.logprobs import CPU_CHUNK, GPU_CHUNK
 from ..model.arena import free_bytes, ranks_on_this_machine
 from ..model.forward import decoder_layers
 from ..model.loading import load_config
+from ..model.merging import COPIED_SHARE
 from ..model.twin import language_model
 from ..rollout.kv_cache import CPU_LIMIT, CPU_SHARE, GPU_SHARE
 from .deepspeed_config import dtype_of, offloads
@@ -124,6 +125,7 @@ class MemoryPlan:
         self.gathered = policy.weights * self._size * is_gathered
         self._sequence = job.longest_prompt + rl.sampling.max_new_tokens
         self._head = (GPU_CHUNK if self._on_gpu else CPU_CHUNK) * policy.vocabulary * (4 + self._size)
+        self._token_logits = max(1, policy.vocabulary) * (4 if rl.fp32_head else self._size)
         self._token_kv = policy.kv * self._size
         self._limit = int(rl.memory_limit_gb * GIB) if rl.memory_limit_gb else math.inf
         self.at_hand = self._at_hand(0 if isinstance(job.model, str) else policy.weights * self._size)
@@ -183,9 +185,15 @@ class MemoryPlan:
         tokens = int(ACTIVATION_SHARE * self._room_for_activations) // self.token_activations
         return max(FEWEST_TOKENS, tokens - tokens % FEWEST_TOKENS)
 
+    def kept_logits(self, budget: int) -> int:
+        """Tokens of a micro-batch whose logits fit beside its activations."""
+        room = ACTIVATION_SHARE * self._room_for_activations - max(budget, self._sequence) * self.token_activations
+        return max(0, min(budget, int(room) // self._token_logits))
+
     @property
     def kv_tokens(self) -> int:
         room = self._left - self.gathered - self.gradients * (self._stage == 3)  # ZeRO-3 keeps its buffer
+        room -= int(COPIED_SHARE * self._policy.weights * self._size)
         size = GPU_SHARE * room if self._on_gpu else min(CPU_LIMIT, CPU_SHARE * room)
         return self._job.config.rl.rollout.kv_cache_tokens or max(0, int(size) // self._token_kv)
 
@@ -211,7 +219,7 @@ class MemoryPlan:
             warn_once(f"A sequence of the full {sequence:,} tokens may not fit while training. {ADVICE['training']}.")
 
     def describe(self, budget: int) -> str:
-        activations = budget * self.token_activations + self._head
+        activations = budget * self.token_activations + self._head + self.kept_logits(budget) * self._token_logits
         checkpointed = ", checkpointed" * self._job.is_checkpointed
         rows = [(name, size, "") for name, size in self.held.items()] + [
             ("gradients", self.gradients, "while training"),

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from ..model import lora, zero
 from ..model.arena import free_bytes
 from ..model.attention import stock_attention
-from ..model.compatibility import UnsupportedModel, check_causal, check_packed
+from ..model.compatibility import AttentionShape, UnsupportedModel, check_causal, check_packed, remember_shapes
 from ..model.loading import copy_to_cpu, fingerprint, load_model, save_model
 from ..model.policy import ActionModel, Critic, Policy, Row
 from ..model.twin import language_model, replicate
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 class Models:
     """`policy` and `critic` are DeepSpeed engines. All four take `(rows, device)`, on all ranks together."""
 
-    def __init__(self, job: "Job") -> None:
+    def __init__(self, job: "Job", kept_logits: int) -> None:
         rl, algorithm = job.config.rl, job.config.rl.algorithm
         self._job, self.device = job, job.device
         torch.manual_seed(rl.seed)  # for adapters, and weights that the checkpoint lacks
@@ -51,23 +51,28 @@ class Models:
             if rl.lora:
                 lora.add_adapter(critic, rl.lora, None, with_reference=False)
             self.critic = self._engine(
-                Critic(critic, _can_pack(critic, job.device, "the critic")), job.critic_deepspeed
+                Critic(critic, bool(_packed_shapes(critic, job.device, "the critic"))), job.critic_deepspeed
             )
         if algorithm.teacher:
             teacher = self._load(job.model_path(algorithm.teacher)).requires_grad_(False)
-            self.teacher_is_packed = _can_pack(teacher, job.device, "the teacher")
+            self.teacher_is_packed = bool(_packed_shapes(teacher, job.device, "the teacher"))
             self.teacher = self._engine(self._as_policy(teacher, self.teacher_is_packed), job.deepspeed)
         if rl.lora:
             trained = rl.lora.adapter and job.model_path(rl.lora.adapter)
             self._holder = lora.add_adapter(model, rl.lora, trained, with_reference=bool(algorithm.kl_coef))
 
-        self.rollout_class, self.is_packed = choose_rollout(job, model)
+        self.rollout_class, shapes = choose_rollout(job, model)
+        self.is_packed = shapes is not None
         if algorithm.kl_coef and rl.lora:
             self.reference = self._without_training
         elif algorithm.kl_coef:
             frozen = self._copy(model).requires_grad_(False)
             self.reference = self._engine(self._as_policy(frozen, self.is_packed), job.deepspeed)
-        self.policy = self._engine(self._as_policy(model, self.is_packed), job.deepspeed)
+        policy = self._as_policy(model, self.is_packed)
+        remember_shapes(policy.model, shapes)
+        if self.is_packed:
+            policy.head.kept_rows = kept_logits
+        self.policy = self._engine(policy, job.deepspeed)
         self.trained = {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
 
     def weights(self) -> str:
@@ -149,21 +154,22 @@ def write_model(job: "Job", holder: Any, folder: Path) -> None:
         files.publish(folder)
 
 
-def choose_rollout(job: "Job", model: PreTrainedModel) -> tuple[Any, bool]:
-    """The engine's class, and whether the model can run packed."""
+def choose_rollout(job: "Job", model: PreTrainedModel) -> tuple[Any, dict[str, AttentionShape] | None]:
+    """The engine's class and, if the model can run packed, its attention's shapes."""
     is_hybrid = job.engine_class is HybridEngineRollout
-    is_packed = _can_pack(model, job.device, "this model", "the 'hf' engine and " * is_hybrid)
-    return HFRollout if is_hybrid and not is_packed else job.engine_class, is_packed
+    shapes = _packed_shapes(model, job.device, "this model", "the 'hf' engine and " * is_hybrid)
+    return HFRollout if is_hybrid and not shapes else job.engine_class, shapes
 
 
-def _can_pack(model: PreTrainedModel, device: torch.device, name: str, also: str = "") -> bool:
+def _packed_shapes(
+    model: PreTrainedModel, device: torch.device, name: str, also: str = ""
+) -> dict[str, AttentionShape] | None:
     if model.device != device:  # the check needs whole weights: for a moment on the device if they fit, else here
         place = device if 1.5 * sum(p.nbytes for p in model.parameters()) < free_bytes(device) else model.device
         model = replicate(model, stock_attention(model), lambda parameter: parameter.data.to(place)).to(place)
     try:
-        check_packed(model)
+        return check_packed(model)
     except UnsupportedModel as reason:
         check_causal(model)
         logger.warning("Falling back to %sunpacked batches, which are slower, for %s: %s.", also, name, reason)
-        return False
-    return True
+        return None

@@ -20,6 +20,13 @@ from .watch import Watch
 AUXILIARY_CACHE = 32768  # tokens; the policy's cache sizes itself from what is free
 
 
+def launch_rewards(job: Job, stack: ExitStack) -> None:
+    """Their processes start while the model loads."""
+    for reward in filter(None, (source.reward for source in job.sources)):
+        stack.callback(reward.close)
+        reward.launch()
+
+
 def start_rollouts(
     job: Job, policy: Any, rollout_class: Any, watch: Watch, stack: ExitStack
 ) -> tuple[StreamingEngine, Collector]:
@@ -42,7 +49,6 @@ def start_rollouts(
     options: dict[str, Any] = {"sampling": rl.sampling, "timeout": rl.timeout, "auxiliary_models": auxiliary}
     options["eval_sampling"] = rl.eval_sampling
     for reward in filter(None, (source.reward for source in job.sources)):
-        stack.callback(reward.close)
         reward.start()
     shared = [each for source in job.sources for each in (source.workflow, source.reward)]
     runner = RayRunners(rl.ray, server, shared, **options) if rl.ray else WorkflowRunner(server, **options)

@@ -12,8 +12,10 @@ import torch.distributed as dist
 
 from ..errors import InputError, printable
 from ..model import lora
+from ..model.attention import stock_attention
+from ..model.compatibility import remember_shapes
 from ..model.loading import copy_to_cpu, fingerprint
-from ..model.twin import language_model
+from ..model.twin import language_model, replicate
 from ..output import identity
 from ..output.checkpoints import Checkpoint
 from ..output.folder import RunFolder
@@ -24,7 +26,7 @@ from .engine_state import trained_weights
 from .job import Job
 from .metrics import eval_metrics, samples
 from .models import choose_rollout, load_as, write_model
-from .rollouts import start_rollouts
+from .rollouts import launch_rewards, start_rollouts
 from .watch import Watch
 
 logger = logging.getLogger(__name__)
@@ -88,12 +90,16 @@ def evaluate(
     checkpoint = ranks.on_first(lambda: _choose(job, folder, name))
     weights, state.step = (str(checkpoint.path), checkpoint.step) if checkpoint else (job.model_name, 0)
     logger.info("Evaluating %s", weights or "the model")
+    launch_rewards(job, stack)
     with memory.explaining("loading"):
         model = load_as(_trained(job, folder, checkpoint) if checkpoint else job.model, dtype_of(job.deepspeed))
         if not checkpoint and rl.lora and rl.lora.adapter and not lora.adapted_modules(model):
             _with_adapter(job, model)
         model.to(job.device)
-        _, collector = start_rollouts(job, model, choose_rollout(job, model)[0], watch, stack)
+        rollout_class, shapes = choose_rollout(job, model)
+        model = replicate(model, stock_attention(model))
+        remember_shapes(model, shapes)
+        _, collector = start_rollouts(job, model, rollout_class, watch, stack)
     start = ranks.now()
     with memory.explaining("decoding"):
         groups = collector.evaluate()

@@ -22,6 +22,7 @@ from .clients import AuxiliarySettings, Clients
 from .environment import EnvWorkflow
 from .handle import Clock, ContextFull, Model, ModelHandle, SyncModelHandle
 from .results import Status, as_episode, mean_metrics
+from .single_turn import is_single_turn, sample_group
 from .workflow import SingleTurn, Workflow
 
 logger = logging.getLogger(__name__)
@@ -140,10 +141,8 @@ class WorkflowRunner:
         start = time.perf_counter()
         if task.seed is None:
             task = replace(task, seed=derive_seed(self._model.sampling.seed or 0, task.batch_id, task.task_id))
-        shares = [runs] if getattr(task.workflow, "repeatable", False) else [range(run, run + 1) for run in runs]
-        players = [asyncio.ensure_future(self._run(task, share)) for share in shares]
         try:
-            episodes = [episode for share in await asyncio.gather(*players) for episode in share]
+            episodes = await self._episodes(task, runs)
             if isinstance(task.reward, Reward):  # the trainer's, which finishes it on the device
                 await task.reward.score_early(task, episodes, self.server.version)
             elif task.reward:
@@ -158,14 +157,23 @@ class WorkflowRunner:
             return self._failure(task, error, time.perf_counter() - start), []
         except Exception as error:
             return self._failure(task, error, time.perf_counter() - start), []
-        finally:
-            for player in players:
-                player.cancel()
         self.counts["ok"] += 1
         experiences = [experience for episode in episodes for experience in episode]
         rewards = ({"reward": r} for r in map(episode_reward, episodes) if r is not None)
         metric = mean_metrics(rewards) | mean_metrics(experience.metrics for experience in experiences)
         return Status(True, metric | {"time_per_task": time.perf_counter() - start}), experiences
+
+    async def _episodes(self, task: Task, runs: range) -> list[list[Experience]]:
+        model = self._eval_model if task.is_eval else self._model
+        if is_single_turn(task, model):
+            return await sample_group(task, model, runs)
+        shares = [runs] if getattr(task.workflow, "repeatable", False) else [range(run, run + 1) for run in runs]
+        players = [asyncio.ensure_future(self._run(task, model, share)) for share in shares]
+        try:
+            return [episode for share in await asyncio.gather(*players) for episode in share]
+        finally:
+            for player in players:
+                player.cancel()
 
     def _failure(self, task: Task, error: Exception, seconds: float) -> Status:
         self.counts["failed"] += 1
@@ -175,10 +183,10 @@ class WorkflowRunner:
         self._logged.add(message)  # the same traceback once is enough
         return Status(False, {"time_per_task": seconds}, message)
 
-    async def _run(self, task: Task, runs: range) -> list[list[Experience]]:
+    async def _run(self, task: Task, model: Model, runs: range) -> list[list[Experience]]:
         """One call of the workflow, and an episode for each of `runs`."""
         clock, version = Clock(), self.server.version
-        model, seeds = self._eval_model if task.is_eval else self._model, (episode_seed(task.seed, run) for run in runs)
+        seeds = (episode_seed(task.seed, run) for run in runs)
         handles = [ModelHandle(model, seed, clock, self._clients, task.chat_template_args) for seed in seeds]
         handles[0].repeats = handles
         work = asyncio.ensure_future(self._call_workflow(task.own_copy(), handles[0]))

@@ -8,7 +8,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from deepspeed_rl.kernels import decode_attention, last_number, logprobs, sampler, text_match, token_match
+from deepspeed_rl.kernels import (
+    decode_attention,
+    last_number,
+    logprobs,
+    prefill_attention,
+    sampler,
+    text_match,
+    token_match,
+)
 
 
 class Driver:
@@ -39,12 +47,15 @@ for dtype, rows, heads, kv_heads, dim, window, softcap in [
     (torch.bfloat16, 256, 12, 2, 128, 0, 0.0),
     (torch.float16, 8, 40, 2, 80, 4096, 50.0),
     (torch.bfloat16, 8, 8, 1, 256, 512, 0.0),
-    (torch.float32, 8, 4, 2, 8, 0, 0.0),
+    (torch.float32, 64, 4, 2, 8, 0, 0.0),
 ]:
     q, k, cache = (
         torch.zeros(s, dtype=dtype) for s in ((rows, heads, dim), (rows, kv_heads, dim), (1, kv_heads, 2, dim))
     )
-    decode_attention.attend_triton(q, k, k, cache, ints.int(), ints, ints, 0.1, window, softcap)
+    families = torch.zeros(4, decode_attention.FAMILY_SIZE, dtype=torch.int32)
+    decode_attention.attend_triton(q, k, k, cache, ints.int(), ints, ints, 0.1, window, softcap, ints, families)
+    for offsets in ints[:2].int(), ints.int():
+        prefill_attention.attend_in_place(q, cache, ints, offsets, offsets, 8, 0.1, window, softcap)
 
 for dtype, vocab, transform in (torch.bfloat16, 151936, (1.0, 0.0, 1.0)), (torch.float32, 50, (0.5, 30.0, 0.7)):
     logits = torch.zeros(8, vocab, dtype=dtype)
