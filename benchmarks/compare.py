@@ -4,6 +4,7 @@ python benchmarks/compare.py [--workload standard] [--plot docs/speed.png]
 """
 
 import argparse
+import importlib.util
 import math
 from collections import defaultdict
 from pathlib import Path
@@ -32,11 +33,9 @@ def fastest_trl(workload: str) -> Row:
     return min(runs, key=lambda row: math.inf if math.isnan(row["step"]) else row["step"])
 
 
-def contenders(workload: str) -> dict[str, Row]:
-    return {
-        OURS: run("step.py", "ZeRO-2", workload),
-        OURS_SHARDED: run("step.py", "ZeRO-3", workload),
-        "TRL": fastest_trl(workload),
+def peers(workload: str) -> dict[str, Row]:
+    """TRL only where it is installed."""
+    return ({"TRL": fastest_trl(workload)} if importlib.util.find_spec("trl") else {}) | {
         "generate": {"rollout": run("rollout.py", "generate", workload)["seconds"]},
         "DeepSpeed's rollout": {"rollout": run("rollout.py", "deepspeed", workload)["seconds"]},
     }
@@ -67,7 +66,9 @@ def main() -> None:
     parser.add_argument("--workload", choices=fixed_lengths, default="standard" if ON_GPU else "cpu")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    rows, (bandwidth, flops) = contenders(args.workload), measure_device()
+    rows = {OURS: run("step.py", "ZeRO-2", args.workload), OURS_SHARDED: run("step.py", "ZeRO-3", args.workload)}
+    rows |= peers(args.workload)
+    bandwidth, flops = measure_device()
     rows["floor"] = floor(WORKLOADS[args.workload], bandwidth, flops)
     print(f"{args.workload} on {machine()}; {bandwidth / 1e9:,.0f} GB/s, {flops / 1e9:,.0f} GFLOP/s")
     show(rows)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from workloads import DEVICE, DTYPE, ON_GPU, Workload, now
+from workloads import DEVICE, DTYPE, ON_GPU, Workload, now, report
 
 
 def _best_seconds(work: Callable[[], object]) -> float:
@@ -53,3 +53,7 @@ def floor(workload: Workload, bandwidth: float, flops: float) -> dict[str, float
         decode += max(read / bandwidth, 2 * (trunk + head) * int(running.sum()) / flops)
     rollout, update = prefill / flops + decode, 3 * (prefill + float(responses)) / flops
     return {"step": rollout + update, "rollout": rollout, "update": update}
+
+
+if __name__ == "__main__":
+    report({"rates": measure_device()})

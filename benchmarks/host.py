@@ -1,8 +1,9 @@
-"""The host's own work in a standard step, during which a GPU would wait. Times are in milliseconds.
+"""The host's share of a standard step: the time for which a GPU would have no work queued, in milliseconds.
 
-python benchmarks/host.py [--steps 9]
+python benchmarks/host.py [--steps 9] [--without overlapped_bursts]
 
-A minute model stands in, and its time is taken out. The other ranks' experiences are copies of this rank's.
+A queue stands in for the GPU. It computes nothing, and takes as long as an H100 at the floor would, which leaves the
+host the least time to hide in. The other ranks' experiences are copies of this rank's.
 """
 
 import argparse
@@ -11,39 +12,50 @@ import pickle
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from step import setting
-from workloads import WORKLOADS, machine, print_table
+from workloads import WORKLOADS, add_tuning_option, machine, print_table, turn_off
 
 from deepspeed_rl import Callback, Trainer
-from deepspeed_rl.rollout import decoder, hybrid
+from deepspeed_rl.rollout import decoder, graphs, hybrid
 from deepspeed_rl.training import loop
 from deepspeed_rl.training.heap import sparing_old_objects
 from deepspeed_rl.training.memory import MOST_TOKENS
 from deepspeed_rl.training.step_data import StepData
+from deepspeed_rl.training.update import Updater
 
 WORKLOAD = "tiny-standard"
+DECODE_STEP, PREFILL = 1.7e-3, 3.3e-6  # seconds; the second for a token
 
 
-class ModelClock(Callback):
+class DeviceQueue(Callback):
     def __init__(self) -> None:
-        self._seconds = 0.0
+        self._busy = self._free_at = 0.0
 
-    def timing(self, function: Callable[..., None]) -> Callable[..., None]:
-        def timed(*arguments: Any) -> None:
-            start = time.perf_counter()
-            function(*arguments)
-            self._seconds += time.perf_counter() - start
+    def add(self, seconds: float) -> None:
+        self._busy += seconds
+        self._free_at = max(self._free_at, time.perf_counter()) + seconds
 
-        return timed
+    def burst_class(self) -> type:
+        queue = self
+
+        class Burst(decoder.Burst):
+            def __init__(self, *arguments: Any) -> None:
+                super().__init__(*arguments)
+                self._ends_at = queue._free_at
+
+            def read(self) -> Any:
+                time.sleep(max(0.0, self._ends_at - time.perf_counter()))
+                return super().read()
+
+        return Burst
 
     def on_step(self, state: Any) -> None:
-        state.log({"host": state.metrics["time/rollout"] - self._seconds})
-        self._seconds = 0.0
+        state.log({"idle": state.metrics["time/rollout"] - self._busy})
+        self._busy = 0.0
 
 
 def plan_update(share: bytes, ranks: int, settings: Any) -> float:
@@ -61,19 +73,26 @@ def plan_update(share: bytes, ranks: int, settings: Any) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=9, help="timed steps, after two to warm up")
-    (config, objects), clock = setting(WORKLOAD, 2 + parser.parse_args().steps), ModelClock()
+    add_tuning_option(parser)
+    args = parser.parse_args()
+    turn_off(args.without)
+    (config, objects), device = setting(WORKLOAD, 2 + args.steps), DeviceQueue()
+    config["rl"]["rollout"] = {"compile": False}
     with (
         tempfile.TemporaryDirectory() as config["rl"]["output_dir"],
-        patch.object(decoder.Decoder, "burst", property(lambda _: decoder.GPU_BURST, lambda *_: None), create=True),
-        patch.object(decoder._Batch, "step", clock.timing(decoder._Batch.step)),
-        patch.object(hybrid, "prefill", clock.timing(hybrid.prefill)),
+        patch.object(graphs, "can_capture", return_value=True),
+        patch.object(graphs, "Recorder") as recorder,
+        patch.object(decoder, "Burst", device.burst_class()),
+        patch.object(hybrid, "prefill", lambda _, parts, __: device.add(sum(len(p.tokens) for p in parts) * PREFILL)),
+        patch.object(Updater, "__call__", return_value={}),
         patch.object(loop, "step_metrics", wraps=loop.step_metrics) as metrics,
     ):
-        trainer = Trainer(config, **objects, callbacks=[clock])
+        recorder().capture.return_value = lambda: device.add(DECODE_STEP)
+        trainer = Trainer(config, **objects, callbacks=[device])
         history = trainer.train()[2:]
     share = pickle.dumps([group._replace(task=None) for group in metrics.call_args.args[0]])
     plan = functools.partial(plan_update, share, settings=trainer._job.algorithm.settings)
-    rows = {"a rollout": statistics.fmean(step["host"] for step in history)}
+    rows = {"a rollout": statistics.median(step["idle"] for step in history)}
     rows |= {f"planning the update, ranks: {ranks}": min(plan(ranks) for _ in range(3)) for ranks in (1, 8, 64)}
     print("On", machine())
     print_table({name: {"ms": 1000 * seconds} for name, seconds in rows.items()})

@@ -2,7 +2,7 @@
 
 python benchmarks/staleness.py [--workload long-tail] [--staleness 0 2] [--steps 6]
 
-Only trained tokens count, and the rollout's time includes computing carried sequences again. Each step's requests
+Only trained tokens count, over whole steps, which include computing carried sequences again. Each step's requests
 have other lengths, the same for every staleness.
 """
 
@@ -35,6 +35,7 @@ def measure(workload: Workload, staleness: int, steps: int, folder: str) -> dict
     rl |= {
         "max_staleness": staleness,
         "logged_groups": 0,
+        "checkpoint": {"keep": 0},
         "rollout": {"max_batch_size": (staleness + 1) * workload.rows},
     }
     objects = {"model": workload.model(), "tokenizer": workload.tokenizer(), "data": workload.prompt_rows(total)}
@@ -44,7 +45,7 @@ def measure(workload: Workload, staleness: int, steps: int, folder: str) -> dict
     row = {name: statistics.fmean(step[key] for step in history) for name, key in names.items()}
     row["prefilled tokens"] = statistics.fmean(step["rollout/prefill_tokens"] for step in history)
     row["trained tokens"] = statistics.fmean(step["response/length"] * workload.rows for step in history)
-    return row | {"tokens/s": row["trained tokens"] / row["rollout s"]}
+    return row | {"trained tokens/s": row["trained tokens"] / row["step s"]}
 
 
 def main() -> None:
@@ -60,7 +61,7 @@ def main() -> None:
     rows = {f"η = {eta}": run_alone(str(eta)) for eta in args.staleness}
     base = next(iter(rows.values()))
     for row in filter(None, rows.values()) if base else ():
-        row["tokens/s / first row's"] = row["tokens/s"] / base["tokens/s"]
+        row["over the first row's"] = row["trained tokens/s"] / base["trained tokens/s"]
     print(args.workload, "on", machine())
     print_table(rows)
     if not all(rows.values()):

@@ -4,22 +4,36 @@ python benchmarks/step.py [--workload standard] [--stages 2 3] [--steps 3]
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import statistics
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from floor import floor, measure_device
-from workloads import DTYPE, ON_GPU, WORKLOADS, machine, now, print_table, report, run_alone
+from workloads import (
+    DTYPE,
+    ON_GPU,
+    WORKLOADS,
+    add_tuning_option,
+    machine,
+    now,
+    print_table,
+    report,
+    run_alone,
+    turn_off,
+)
 
 from deepspeed_rl.rewards import last_number
 
 ROOT = Path(__file__).parent.parent
+SHOWN_KERNELS = 25
 QUICK_START = "quick-start"  # the real model, data and reward of ds.json
 
 
@@ -45,19 +59,49 @@ def setting(name: str, steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
     return config, objects
 
 
-def time_ours(config: dict[str, Any], objects: dict[str, Any], stage: int) -> dict[str, float]:
+def by_kernel(profiler: Any) -> dict[str, dict[str, float]]:
+    """The kernels that took longest, and the time in which none ran. On a CPU: operations, nested ones too."""
+    kind = torch.autograd.DeviceType.CUDA if ON_GPU else torch.autograd.DeviceType.CPU
+    events = [event for event in profiler.profiler.kineto_results.events() if event.device_type() == kind]
+    times, calls = Counter[str](), Counter[str]()
+    for event in events:
+        times[name := event.name().replace("|", " ")[:90]] += event.duration_ns()
+        calls[name] += 1
+    span = max(event.end_ns() for event in events) - min(event.start_ns() for event in events)
+    rows = {name: {"ms": total / 1e6, "calls": calls[name]} for name, total in times.most_common(SHOWN_KERNELS)}
+    rows["all others"] = {"ms": sum(total for name, total in times.items() if name not in rows) / 1e6}
+    return rows | ({"no kernel running": {"ms": (span - times.total()) / 1e6}} if ON_GPU else {})
+
+
+def time_ours(config: dict[str, Any], objects: dict[str, Any], stage: int, profiles: bool) -> dict[str, Any]:
+    """The profile is of one more step, which is not timed."""
     from deepspeed_rl import Callback, Trainer
+
+    activity = torch.profiler.ProfilerActivity.CUDA if ON_GPU else torch.profiler.ProfilerActivity.CPU
+    timed, rows, profiler = config["rl"]["steps"], [], torch.profiler.profile(activities=[activity])
+
+    class Measured(Exception):
+        """Spares saving the model."""
 
     class Clock(Callback):
         def on_step(self, state: Any) -> None:
-            state.log({"since launch": time.time() - psutil.Process().create_time()})
+            rows.append(state.metrics | {"since launch": time.time() - psutil.Process().create_time()})
+            if state.step == timed + profiles:
+                raise Measured
+            if state.step == timed:
+                profiler.start()
 
     config["zero_optimization"]["stage"] = stage
-    first, *steps = Trainer(config, **objects, callbacks=[Clock()]).train()
+    config["rl"]["steps"] += profiles
+    with contextlib.suppress(Measured):
+        Trainer(config, **objects, callbacks=[Clock()]).train()
     keys = {"step": "time/step", "rollout": "time/rollout", "update": "time/train", "flips": "time/flip"}
     keys |= {"logprob gap": "logprob_gap"}
-    means = {name: statistics.fmean(step[key] for step in steps) for name, key in keys.items()}
-    return means | {"first step ends": first["since launch"]}
+    result: dict[str, Any] = {name: statistics.fmean(row[key] for row in rows[1:timed]) for name, key in keys.items()}
+    if profiles:
+        profiler.stop()
+        result["profile"] = by_kernel(profiler)
+    return result | {"first step ends": rows[0]["since launch"]}
 
 
 def time_trl(config: dict[str, Any], objects: dict[str, Any], micro_batch: int) -> dict[str, float]:
@@ -106,6 +150,10 @@ def main() -> None:
     parser.add_argument("--lora", action="store_true", help="ours trains an adapter; TRL and the floor do not")
     parser.add_argument("--bf16", action="store_true", help="on a CPU too, where it pays if the processor has it")
     parser.add_argument("--memory-limit-gb", type=float, help="for ours")
+    parser.add_argument("--top-k", type=int, default=-1, help="for ours")
+    parser.add_argument("--top-p", type=float, default=1.0, help="for ours")
+    parser.add_argument("--profile", action="store_true", help="show where one of our steps goes, by kernel")
+    add_tuning_option(parser)
     parser.add_argument("--alone", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.alone:
@@ -115,13 +163,17 @@ def main() -> None:
             if args.alone == "TRL":
                 return report(time_trl(config, objects, args.trl_micro_batch))
             config["rl"] |= {"lora": {"r": 16} if args.lora else None, "memory_limit_gb": args.memory_limit_gb}
-            return report(time_ours(config, objects, int(args.alone[-1])))
+            config["rl"]["sampling"] |= {"top_k": args.top_k, "top_p": args.top_p}
+            turn_off(args.without)
+            return report(time_ours(config, objects, int(args.alone[-1]), args.profile))
 
     if args.trl_micro_batch and not all(map(importlib.util.find_spec, ("trl", "datasets"))):
         print("TRL is left out. To have it, run: scripts/install bench")
         args.trl_micro_batch = 0
     names = [f"deepspeed_rl, ZeRO-{stage}" for stage in args.stages] + ["TRL"] * bool(args.trl_micro_batch)
     rows = {name: run_alone(name) for name in names}
+    for row in (row for row in rows.values() if "profile" in row):
+        print_table(row.pop("profile"))
     dtype = torch.bfloat16 if args.bf16 else DTYPE
     if args.workload != QUICK_START and dtype == DTYPE:
         bandwidth, flops = measure_device()

@@ -1,18 +1,26 @@
 """Models with published shapes and random weights, and the work that they are given. Speed ignores the values."""
 
+import argparse
+import contextlib
 import json
+import os
 import platform
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from deepspeed_rl.kernels.tuning import TUNING
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -75,6 +83,7 @@ class Workload(NamedTuple):
         """One word an id, so that a prompt's length is exact."""
         core = Tokenizer(models.WordLevel({f"t{i}": i for i in range(self.shape.vocab_size)}, unk_token="t2"))
         core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        core.decoder = decoders.ByteLevel()  # as Qwen's and SmolLM's
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, padding_side="left")
         tokenizer.pad_token_id, tokenizer.eos_token_id = 0, 1  # as added tokens, "t1" would split "t12"
         return tokenizer
@@ -95,6 +104,16 @@ WORKLOADS = {
 }
 
 
+def add_tuning_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--without", nargs="+", default=[], choices=list(vars(TUNING)), help="optimizations to turn off"
+    )
+
+
+def turn_off(names: list[str]) -> None:
+    vars(TUNING).update(dict.fromkeys(names, False))
+
+
 def now() -> float:
     if ON_GPU:
         torch.cuda.synchronize()
@@ -108,12 +127,41 @@ def machine(dtype: torch.dtype = DTYPE) -> str:
     return f"{torch.cuda.get_device_name() if ON_GPU else cpu}; {dtype}; {packages}"
 
 
+_deadlines: list[float] = []
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """For all the commands that are run within, together."""
+    _deadlines.append(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _deadlines.pop()
+
+
+def run_limited(
+    command: list[Any], cwd: Path | None = None, env: dict[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    """At the time limit it is killed, with all that it has started. What it had printed is kept."""
+    with tempfile.TemporaryFile("w+") as output:
+        process = psutil.Popen(list(map(str, command)), stdout=output, cwd=cwd, env=os.environ | (env or {}))
+        try:
+            code = process.wait(max(0, min(_deadlines) - time.monotonic()) if _deadlines else None)
+        except psutil.TimeoutExpired:
+            for each in process, *process.children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
+            code = process.wait()
+        output.seek(0)
+        return subprocess.CompletedProcess(command, code, output.read())
+
+
 def run_alone(contender: str, *command: Any) -> dict[str, Any]:
     """Runs a script, by default this one, with `--alone contender`, so that none inherits another's memory."""
-    arguments = [sys.executable, *map(str, command or sys.argv), "--alone", contender]
-    result = subprocess.run(arguments, stdout=subprocess.PIPE, text=True)
+    result = run_limited([sys.executable, *(command or sys.argv), "--alone", contender])
     if result.returncode:
-        print(f"{contender} failed, with the error above.", file=sys.stderr)
+        print(f"{result.stdout[-2000:]}\n{contender} failed, with the error above.", file=sys.stderr)
         return {}
     return json.loads(result.stdout.rpartition("RESULT ")[2].splitlines()[0])
 
