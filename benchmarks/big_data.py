@@ -17,7 +17,7 @@ from deepspeed_rl import rewards
 from deepspeed_rl.kernels.last_number import ByteTable, match_last_number
 from deepspeed_rl.kernels.text_match import match_text
 from deepspeed_rl.model.vocabulary import Vocabulary
-from deepspeed_rl.rewards.builtin import answer_number, wanted
+from deepspeed_rl.rewards.answers import accepted, answer_number
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = "A shop sells pens in boxes and pencils by the dozen, and on Monday it sold more of each than on Sunday. " * 2
@@ -55,7 +55,7 @@ def time_reward(name: str, responses: int) -> dict[str, float]:
         if name == "last_number":
             ours = match_last_number(ids, lengths, table, list(map(answer_number, answers))).tolist()
         else:
-            ours = match_text(name, ids, lengths, table, [wanted(name, answer) for answer in answers]).tolist()
+            ours = match_text(name, ids, lengths, table, [accepted(name, answer)[0] for answer in answers]).tolist()
         middle = now()
     assert ours == getattr(rewards, name)(tokenizer.batch_decode(ids.tolist()), answers)
     on_tokens, on_text = middle - start, now() - middle

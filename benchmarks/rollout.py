@@ -21,7 +21,9 @@ Generate = Callable[[list[int]], None]  # takes each row's number of new tokens
 
 
 def ours(workload: Workload, with_lora: bool = False) -> Generate:
-    model = add_adapter(workload.model(), LoraSettings(), None, with_reference=False) if with_lora else workload.model()
+    model = workload.model()
+    if with_lora:
+        add_adapter(model, model, LoraSettings(), None, with_reference=False)
     rollout = build_rollout(RolloutConfig(use_graph_capture=True), model, workload.tokenizer())
     prompts = workload.prompt_ids().repeat_interleave(workload.samples, 0).tolist()
 

@@ -32,13 +32,14 @@ class EvalSettings:
     every: int = 50  # steps; step 0 and the last are always evaluated
     sampling: EvalSamplingSettings = field(default_factory=EvalSamplingSettings)
     pass_reward: float = 1.0  # the least with which a sample passes
+    pass_on: str | None = None  # the reward that decides that, and marks the best checkpoint. None: the weighted sum
 
 
 @dataclass(kw_only=True)
 class TaskSettings:
     data: DataSettings = field(default_factory=DataSettings)
     env: EnvSettings | None = None  # an environment, in place of data and reward
-    reward: str | list[str | RewardSettings] | None = None  # None: last_number, or boxed for answers in LaTeX
+    reward: str | list[str | RewardSettings] | None = None  # None: last_number; for LaTeX, math or else boxed
     workflow: str | None = None  # "file.py:name" of a class or a function
     workflow_args: dict[str, Any] = field(default_factory=dict)  # its keywords, or the limits of a run with tools
     tools: list[str] = field(default_factory=list)  # "file.py:function" of each
@@ -53,6 +54,7 @@ class SourceSettings(TaskSettings):
 @dataclass(kw_only=True)
 class Settings(TaskSettings):
     model: str | None = None  # a folder, or a name on the Hugging Face Hub
+    strict_load: bool = True  # refuses a model whose files lack weights or have others
     output_dir: str = "runs/default"  # the run's folder
     steps: int = 100  # rollouts, each followed by its update
     seed: int = 0  # fixes the order of tasks and every sample, on any number of ranks
@@ -65,6 +67,7 @@ class Settings(TaskSettings):
     auxiliary_models: dict[str, AuxiliarySettings] = field(default_factory=dict)  # by name, for workflows
     timeout: float | None = TIMEOUT_SECONDS  # seconds of a workflow's own time
     reward_timeout: float | None = 60.0  # seconds for one call of a Python reward
+    reward_timeout_score: float | None = None  # what a lost score counts as in training. None: the sample is left out
     reward_workers: int | None = None  # processes for each, on each rank; 0: the main thread. None: 2 to 8
     micro_batch_tokens: int | None = None  # lower it to save memory. None: what fits, up to 10,240 (CPU: 2,048)
     memory_limit_gb: float | None = None  # GiB that a rank plans with, if less than is free

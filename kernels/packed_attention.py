@@ -27,7 +27,7 @@ def _attend_capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, 
 @functools.cache
 def _warn_of_fallback() -> None:
     logging.getLogger(__name__).warning(
-        "Attention in prefill and training falls back to slower PyTorch code. FlashAttention needs an Ampere GPU or "
+        "Attention in training falls back to slower PyTorch code. FlashAttention needs an Ampere GPU or "
         "later, bf16 or fp16, and for a soft cap the flash-attn package."
     )
 
@@ -37,7 +37,7 @@ def attend_torch(
     q: Tensor, k: Tensor, v: Tensor, query_offsets: Tensor, key_offsets: Tensor,
     scale: float, window: int, softcap: float,
 ) -> Tensor:  # fmt: skip
-    if q.is_cuda:
+    if q.is_cuda and torch.is_grad_enabled():  # the start-up comparison runs here on purpose
         _warn_of_fallback()
     query_counts, key_counts = query_offsets.diff().tolist(), key_offsets.diff().tolist()
     out = []

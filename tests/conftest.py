@@ -26,6 +26,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU, and TEST_DEVICE=cuda")
 
 
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    from deepspeed_rl.errors import warn_once
+
+    warn_once.cache_clear()
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     return tiny.tokenizer()

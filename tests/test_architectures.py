@@ -90,6 +90,13 @@ def test_other_models_fall_back_with_one_line(kind, tokenizer, caplog):
     assert_trains_like_transformers(model, is_packed=False)
 
 
+@pytest.mark.parametrize("kind", [*PACKED, *UNPACKED])
+def test_bf16_takes_the_same_route(kind, tokenizer, caplog):
+    model = tiny.model(kind, **(PACKED[kind] if kind in PACKED else UNPACKED[kind][0])).bfloat16()
+    assert build_rollout(RolloutConfig(), model, tokenizer).name == ("hybrid_engine" if kind in PACKED else "hf")
+    assert "fp32" not in caplog.text and "no cache" not in caplog.text
+
+
 def test_an_unknown_change_to_the_logits_is_noticed(tokenizer, caplog):
     class Sharpened(type(tiny.model())):
         def forward(self, input_ids, attention_mask=None, position_ids=None, **kwargs):

@@ -12,7 +12,7 @@ from deepspeed_rl.kernels import last_number as numbers
 from deepspeed_rl.kernels import text_match, token_match
 from deepspeed_rl.model.vocabulary import Vocabulary
 from deepspeed_rl.rewards import gpu_reward_simple, last_number
-from deepspeed_rl.rewards.builtin import answer_number, wanted
+from deepspeed_rl.rewards.answers import accepted, answer_number
 
 TOKENIZERS = pytest.mark.parametrize("make", [tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer])
 CASES = [
@@ -134,7 +134,7 @@ TEXT_CASES = {
 
 
 def match_text(mode, backend, tokenizer, rows, answers):
-    return match(functools.partial(backend, mode), tokenizer, rows, [wanted(mode, answer) for answer in answers])
+    return match(functools.partial(backend, mode), tokenizer, rows, [accepted(mode, answer)[0] for answer in answers])
 
 
 @pytest.mark.kernel

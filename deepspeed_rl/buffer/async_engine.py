@@ -110,7 +110,7 @@ class AsyncEngine:
             tokenizer = tokenizer or load_tokenizer(os.fspath(path))
             if name != "vllm":
                 dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
-                model = None if name == "stub" else load_model(os.fspath(path), dtype).to(self.device)
+                model = None if name == "stub" else load_model(os.fspath(path), dtype).model.to(self.device)
         return build_rollout(replace(config, options=config.options | keywords), model, tokenizer)
 
     def _waiting(self) -> list[_Group]:

@@ -20,7 +20,7 @@ ANSWER_NAMES = (
 )
 
 
-def _plain(name: Any) -> str:
+def plain_name(name: Any) -> str:
     return str(name).strip().lower().replace(" ", "_").replace("-", "_")
 
 
@@ -41,7 +41,9 @@ def find_column(
     """`key` is the setting that names it. Letter case matters only where two columns differ in nothing else."""
     paths = list(_paths(row))
     if given:
-        same = [p for p in paths if dotted(p) == given] or [p for p in paths if _plain(dotted(p)) == _plain(given)]
+        same = [p for p in paths if dotted(p) == given] or [
+            p for p in paths if plain_name(dotted(p)) == plain_name(given)
+        ]
         if not same:
             raise InputError(
                 f"{source} has no column {given!r}, which {key} names. {suggest(given, map(dotted, paths))}"
@@ -49,7 +51,7 @@ def find_column(
         return same[0]
     for name_of in dotted, lambda path: path[-1]:
         for names in usual:
-            if found := [path for path in paths if _plain(name_of(path)) in names]:
+            if found := [path for path in paths if plain_name(name_of(path)) in names]:
                 if len(found) > 1:
                     raise InputError(
                         f"{source} has both {dotted(found[0])!r} and {dotted(found[1])!r}. Choose one with {key}. "
@@ -68,7 +70,7 @@ def value_at(row: Any, path: ColumnPath | None) -> Any:
     for name in path or ():
         if not isinstance(row, MAPPINGS):
             return None
-        row = row[name] if name in row else next((v for k, v in row.items() if _plain(k) == _plain(name)), None)
+        row = row[name] if name in row else next((v for k, v in row.items() if plain_name(k) == plain_name(name)), None)
     return row if path else None
 
 

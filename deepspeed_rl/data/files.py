@@ -1,17 +1,16 @@
 """Reads rows from files. Each comes after its place: what goes before a number in a message, and the number."""
 
-import ast
-import contextlib
 import csv
 import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InputError, first_line
 from ..plugins import import_extra
+from .cells import as_chat, as_structure
 
 Rows = Iterator[tuple[str, int, Any]]
 
@@ -21,8 +20,17 @@ DELIMITERS = ",;\t|"
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 
 
-def read_file(path: Path, header_names: Collection[str]) -> Rows:
-    """A table's header is the first line that holds the most of `header_names`, which are in lower case."""
+_LITERAL = "\ud800"  # no valid text holds it
+
+
+class HeaderNames(NamedTuple):
+    """In lower case. A table's header is the first line that holds the most of them."""
+
+    prompts: set[str]
+    answers: set[str]
+
+
+def read_file(path: Path, header_names: HeaderNames) -> Rows:
     suffix = path.suffix.lower()
     try:
         if suffix == ".parquet":
@@ -30,7 +38,7 @@ def read_file(path: Path, header_names: Collection[str]) -> Rows:
         elif suffix in (".csv", ".tsv", ".txt"):
             yield from _table(path, header_names)
         elif suffix in (".jsonl", ".ndjson", ".json"):
-            yield from _json(path)
+            yield from _json(path, header_names)
         else:
             raise InputError(f"{path} has an unknown format. Save it as one of: {', '.join(SUFFIXES)}.")
     except OSError as error:
@@ -56,7 +64,7 @@ def _lines(path: Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
         raise InputError(f"{path} is not valid {encoding} text. Save it in UTF-8.") from None
 
 
-def _json(path: Path) -> Rows:
+def _json(path: Path, names: HeaderNames) -> Rows:
     """Either suffix may hold either form, as they often do."""
     first = next((line.strip() for line in _lines(path, limit=-1) if line.strip()), "")
     if first.startswith("[") or first == "{" or path.suffix.lower() == ".json":
@@ -66,7 +74,7 @@ def _json(path: Path) -> Rows:
             if error.msg != "Extra data" or first == "{":
                 raise InputError(f"{path}, line {error.lineno} is not valid JSON ({error.msg}).") from None
         else:
-            yield from zip(itertools.repeat(f"{path}, item "), itertools.count(1), _rows_in(whole))
+            yield from zip(itertools.repeat(f"{path}, item "), itertools.count(1), _rows_in(whole, names))
             return
     place = f"{path}, line "
     for number, line in enumerate(_lines(path), 1):
@@ -80,10 +88,19 @@ def _json(path: Path) -> Rows:
                 ) from None
 
 
-def _rows_in(whole: Any) -> list[Any]:
-    """A list of rows, an object around one such list, an object of equally long columns, or a single row."""
+def _rows_in(whole: Any, names: HeaderNames) -> list[Any]:
+    """A list of rows, an object around one such list, columns, any of pandas' forms, or a single row."""
     if not isinstance(whole, dict):
         return whole if isinstance(whole, list) else [whole]
+    if whole.keys() - {"index"} == {"columns", "data"}:  # orient="split"
+        return [dict(zip(whole["columns"], values, strict=False)) for values in whole["data"]]
+    is_row = any(isinstance(value, dict) and "role" in value for value in whole.values())
+    if whole and not is_row and all(isinstance(value, dict) for value in whole.values()):
+        first, *others = whole.values()
+        if all(map(str.isdecimal, whole)) or names.prompts & set(map(str.lower, first)):  # orient="index"
+            return list(whole.values())
+        if all(other.keys() == first.keys() for other in others):  # orient="columns", the default
+            return [{name: column[label] for name, column in whole.items()} for label in first]
     lists = [value for value in whole.values() if isinstance(value, list) and value]
     tables = [value for value in lists if isinstance(value[0], dict) and "role" not in value[0]]
     if len(tables) == 1:
@@ -108,12 +125,14 @@ def _find_header(path: Path, names: Collection[str]) -> tuple[int, str]:
     return -index, delimiter
 
 
-def _table(path: Path, header_names: Collection[str]) -> Rows:
+def _table(path: Path, header_names: HeaderNames) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    (skipped, delimiter), place = _find_header(path, header_names), f"{path}, line "
-    reader = csv.reader(
-        itertools.islice(_lines(path), skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
+    (skipped, delimiter), place = _find_header(path, header_names.prompts | header_names.answers), f"{path}, line "
+    lines = itertools.islice(_lines(path), skipped, None)
+    first = next(lines, "")
+    is_spaced = f"{delimiter} " in first  # then spaces only lay the table out
+    rows = itertools.chain([first], _protected(lines, delimiter, keeps_spaces=not is_spaced))
+    reader = csv.reader(rows, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = skipped + 1
     try:
         header = [name.strip() for name in next(reader, [])]
@@ -121,30 +140,35 @@ def _table(path: Path, header_names: Collection[str]) -> Rows:
             raise InputError(f"{place}{number} has the column {repeated[0]!r} twice. Rename one.")
         number = skipped + reader.line_num + 1
         for cells in reader:
-            if any(map(str.strip, cells[len(header) :])):
+            texts = [cell.replace(_LITERAL, "").strip() for cell in cells]
+            if any(texts[len(header) :]):
                 raise InputError(
                     f"{place}{number} has {len(cells)} cells, and the header {len(header)}. "
                     f'Put a cell that holds {delimiter!r} in "quotes".'
                 )
-            if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-                yield (
-                    place,
-                    number,
-                    {name: _cell(text, f"{place}{number}") for name, text in zip(header, cells, strict=False) if name},
-                )
+            if any(texts) and texts != header:
+                pairs, source = zip(header, cells, strict=False), f"{place}{number}"
+                yield place, number, {name: _cell(name, text, header_names, source) for name, text in pairs if name}
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{place}{number} is not a valid row: {error}. Check its quotes.") from None
 
 
-def _cell(text: str, source: str) -> Any:
-    """A table holds a chat as JSON or, from pandas, as Python writes it."""
-    if not re.match(r"""\[\{\s*["'](role|content)["']\s*:""", text):
-        return text
-    for parse in json.loads, ast.literal_eval:
-        with contextlib.suppress(ValueError, SyntaxError):
-            return parse(text)
-    raise InputError(f"{source} has a chat that is not valid JSON: {text!r:.60}.")
+def _cell(name: str, text: str, names: HeaderNames, source: str) -> Any:
+    if text.startswith(_LITERAL + " ") and not text.startswith(_LITERAL + "  ") and name.lower() not in names.prompts:
+        text = text[2:]  # a space after the delimiter
+    text = text.replace(_LITERAL, "")
+    if name in ("reward_model", "extra_info"):  # verl's, which hold the answer
+        return as_structure(text)
+    return as_chat(text, source) if "role" in text else text
+
+
+def _protected(lines: Iterator[str], delimiter: str, keeps_spaces: bool) -> Iterator[str]:
+    """Marks the start of each cell that must be read as it stands: one that is indented, or opens with a quotation."""
+    d = re.escape(delimiter)
+    quotation = rf'"[^"{d}\n]*"(?=[^"{d}\n])' if delimiter == "\t" else rf'"[^"{d}\n]*"(?= +[^ "{d}\n])'
+    start = re.compile(rf"(?:^|(?<={d}))(?={quotation}" + (r'| +[^ "\n])' if keeps_spaces else ")"))
+    return (start.sub(_LITERAL, line) for line in lines)
 
 
 def _parquet(path: Path) -> Rows:

@@ -4,18 +4,18 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, first_line, suggest
 from ..plugins import find_file, import_extra
-from .files import SUFFIXES, Rows, read_file
+from .files import SUFFIXES, HeaderNames, Rows, read_file
 
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]
 
 
-def read_rows(data: Any, key: str, split: str, subset: str | None, folder: Path, header_names: Collection[str]) -> Rows:
+def read_rows(data: Any, key: str, split: str, subset: str | None, folder: Path, header_names: HeaderNames) -> Rows:
     """`key` stands for `data` in messages. `split` chooses from a data set that has several."""
     if isinstance(data, str | os.PathLike):
         data = [data]

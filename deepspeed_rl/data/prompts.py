@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import jinja2
-
-from ..errors import InputError, first_line
+from ..errors import InputError
 from ..experience import Prompt
+from .chats import render_chat
+from .control import BREAK
 
 
-def render(prompt: Prompt, tokenizer: Any, source: str, **options: Any) -> str:
-    """A string stays as it is; messages go through the chat template."""
-    text = prompt if isinstance(prompt, str) else _apply_template(prompt, tokenizer, source, options)
+def render(prompt: Prompt, tokenizer: Any, source: str, options: dict[str, Any] | None = None) -> str:
+    """A string stays as it is, special tokens included; messages go through the chat template."""
+    text = prompt if isinstance(prompt, str) else render_chat(prompt, tokenizer, source, options or {})
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -20,21 +20,21 @@ def render(prompt: Prompt, tokenizer: Any, source: str, **options: Any) -> str:
     return text
 
 
-def _apply_template(prompt: Prompt, tokenizer: Any, source: str, options: dict[str, Any]) -> str:
-    if not tokenizer.chat_template:
-        raise InputError(
-            f"{source} is a chat, and the model's tokenizer has no chat template. "
-            "Use an instruction-tuned model, or plain strings without rl.data.apply_chat_template."
-        )
-    try:
-        return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, **options)
-    except (jinja2.TemplateError, TypeError) as error:
-        raise InputError(f"{source}: the model's chat template refuses these messages: {first_line(error)}") from None
-
-
 def encode(texts: list[str], tokenizer: Any) -> list[list[int]]:
     """If the tokenizer adds a BOS, each prompt has exactly one, rendered or not. No EOS is appended."""
     bos = [tokenizer.bos_token_id]
     adds_bos = tokenizer.encode("a")[:1] == bos != tokenizer.encode("a", add_special_tokens=False)[:1]
-    rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    parts = [text.partition(BREAK) for text in texts]
+    rows = tokenizer([start for start, _, _ in parts], add_special_tokens=False, verbose=False)["input_ids"]
+    rows = [
+        ids + encode_further(rest, tokenizer) if rest else ids for ids, (_, _, rest) in zip(rows, parts, strict=True)
+    ]
     return [bos + ids if adds_bos and ids[:1] != bos else ids for ids in rows]
+
+
+def encode_further(text: str, tokenizer: Any) -> list[int]:
+    """Text that follows other text. SentencePiece puts a space before the start of a text, which this is not."""
+    anchor = tokenizer.eos_token or ""
+    texts = [anchor, *(anchor + piece for piece in text.split(BREAK))]
+    before, *pieces = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    return [token for piece in pieces for token in piece[len(before) :]]

@@ -17,6 +17,7 @@ class DataSettings:
     system_prompt: str | None = None  # for chats that have none. It makes a string prompt a chat
     apply_chat_template: bool = False  # makes a string prompt the user's message
     chat_template_args: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
+    ignored_columns: list[str] = field(default_factory=list)  # such as image or tools: only rewards get them
     max_prompt_tokens: int | None = None  # None: what the context leaves beside max_new_tokens
     overlong: Literal["refuse", "skip"] = "refuse"  # what happens to a longer prompt; it is never cut
     shuffle: bool = True  # anew each epoch

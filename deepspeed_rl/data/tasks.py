@@ -5,17 +5,18 @@ import json
 import pickle
 import re
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, warn_once
-from ..experience import Prompt, Task
+from ..errors import InputError
+from ..experience import Task
 from ..seeds import derive_seed
 from .columns import ANSWER_NAMES, MAPPINGS, PROMPT_NAMES, ColumnPath, answer_text, find_column, listed, value_at
-from .files import Rows
+from .files import HeaderNames, Rows
 from .prompts import encode, render
+from .row_prompts import RowPrompts
 from .settings import DataSettings
 
 # How much is tokenized at the start, longest prompts first. The other rows are tokenized when they are drawn.
@@ -23,9 +24,11 @@ EAGER_ROWS, EAGER_CHARACTERS = 10_000, 8_000_000
 FINGERPRINT_ROWS = 10_000
 
 
-def header_names(settings: DataSettings) -> set[str]:
-    given = {key.lower() for key in (settings.prompt_key, settings.answer_key) if key}
-    return given | {name for line in (*PROMPT_NAMES, *ANSWER_NAMES) for name in line}
+def header_names(settings: DataSettings) -> HeaderNames:
+    def names(given: str | None, usual: Sequence[Sequence[str]]) -> set[str]:
+        return {name for line in usual for name in line} | ({given.lower()} if given else set())
+
+    return HeaderNames(names(settings.prompt_key, PROMPT_NAMES), names(settings.answer_key, ANSWER_NAMES))
 
 
 class TaskTable:
@@ -79,9 +82,11 @@ class TaskTable:
             return None
         row, source = self.row(index), self.source(index)
         columns = {key: value for key, value in row.items() if (key,) != self.prompt_path}
+        prompt = self._prompts.prompt(row, source)
         return Task(
-            self._prompt(row), self.answer(index), columns, prompt_ids=ids.tolist(), source=source,
-            stored_answer=value_at(row, self.answer_path), chat_template_args=self._settings.chat_template_args,
+            prompt, self.answer(index), columns, prompt_ids=ids.tolist(), source=source,
+            stored_answer=value_at(row, self.answer_path),
+            chat_template_args=self._prompts.options(row, prompt, source),
         )  # fmt: skip
 
     def row(self, index: int) -> Mapping[str, Any]:
@@ -94,6 +99,11 @@ class TaskTable:
     def source(self, index: int) -> str:
         place = self._places[index]
         return f"{place}{self._numbers[index]}{']' * place.endswith('[')}"
+
+    def some_answers(self, count: int) -> list[tuple[str, Any]]:
+        """Of rows spread over the table, each after its place."""
+        indices = range(0, len(self), -(-len(self) // count))
+        return [(self.source(index), answer) for index in indices if (answer := self.answer(index)) is not None]
 
     def check_answers(self, check: Callable[[Any], Any]) -> None:
         """`check` raises ValueError for an answer that the reward cannot use."""
@@ -112,21 +122,13 @@ class TaskTable:
             raise InputError(f'{self.source(index)} is a {kind}. A row is one object, such as {{"prompt": "..."}}.')
         if index == 0:
             self._find_columns(row, self.source(0))
-        prompt, answer = value_at(row, self.prompt_path), value_at(row, self.answer_path)
-        if isinstance(prompt, str) and prompt.strip():
-            size = len(prompt)
-        elif isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
-            size = sum(len(str(message.get("content"))) for message in prompt)
-        else:
-            name = ".".join(self.prompt_path or ())
-            raise InputError(
-                f'{self.source(index)}: {name!r} must be text, or a list of {{"role": ..., "content": ...}} messages; '
-                f"got {prompt!r:.80}. The row's columns are: {listed(row)}."
-            )
+        if not row.keys() <= self.columns.keys():
+            for name in (name for name in row if name not in self.columns):
+                self._prompts.note_column(name)
+            self.columns |= dict.fromkeys(row)
+        size, answer = self._prompts.check(row, lambda: self.source(index)), value_at(row, self.answer_path)
         if answer is None and self.answer_path:
             self.unanswered.append(index)
-        if not row.keys() <= self.columns.keys():
-            self.columns |= dict.fromkeys(row)
         self.answers.setdefault(answer if isinstance(answer, str) else (repr(answer),), index)
         if not self._places[index].endswith("["):  # the caller's own rows are in memory anyway
             row = pickle.dumps(row)
@@ -139,44 +141,16 @@ class TaskTable:
         if self.prompt_path is None:
             raise InputError(f"{source} has no column of prompts. Set data.prompt_key to one of: {listed(row)}.")
         self.answer_path = find_column(row, settings.answer_key, ANSWER_NAMES, "data.answer_key", source)
-        if settings.template is not None and self._fill(row, "\0") == settings.template:
-            raise InputError(f"data.template has no place for the prompt. Write {{}}, or a column: {listed(row)}.")
+        self._prompts = RowPrompts(settings, self._tokenizer, self.prompt_path, self.answer_path)
+        self._prompts.check_template(row)
 
-    def _fill(self, row: Mapping[str, Any], text: str) -> str:
-        """Braces stay after a LaTeX command and where they name no column. Nothing filled in is read again."""
-
-        def value(match: re.Match[str]) -> str:
-            if match["name"] is None:
-                return match[0].replace("{{", "{").replace("}}", "}") if "{{" in template else match[0]
-            path = tuple(match["name"].split("."))
-            if match["name"] in ("", "prompt") or path == self.prompt_path:
-                return text
-            if path == self.answer_path:
-                warn_once("data.template puts the answer into the prompt.")
-            return match[0] if (found := value_at(row, path)) is None else str(found)
-
-        template = self._settings.template or "{}"
-        return re.sub(r"\\[A-Za-z]+(?:\{[^{}]*\})+|\{\{|\}\}|\{(?P<name>[\w. -]*)\}", value, template)
-
-    def _prompt(self, row: Mapping[str, Any]) -> Prompt:
-        prompt, settings = value_at(row, self.prompt_path), self._settings
-        if isinstance(prompt, str):
-            if not (settings.apply_chat_template or settings.system_prompt):
-                return self._fill(row, prompt)
-            prompt = [{"role": "user", "content": prompt}]
-        # Parquet gives every message all the keys that any has.
-        messages = [{key: value for key, value in message.items() if value is not None} for message in prompt]
-        if str(self.prompt_path and self.prompt_path[-1]).lower() == "messages" and messages[-1]["role"] == "assistant":
-            messages = messages[:-1] or messages  # a whole conversation, which ends with the reply to be learned
-        for message in [m for m in messages if m["role"] == "user" and settings.template][-1:]:
-            message["content"] = self._fill(row, _text_of(message.get("content")))
-        if settings.system_prompt and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": settings.system_prompt})
-        return messages
+    def _render(self, index: int) -> str:
+        row, source = self.row(index), self.source(index)
+        prompt = self._prompts.prompt(row, source, to_tokenize=True)
+        return render(prompt, self._tokenizer, source, self._prompts.options(row, prompt, source))
 
     def _tokenize(self, indices: list[int]) -> list[np.ndarray]:
-        options = self._settings.chat_template_args
-        texts = [render(self._prompt(self.row(i)), self._tokenizer, self.source(i), **options) for i in indices]
+        texts = list(map(self._render, indices))
         rows = encode(texts, self._tokenizer)
         for index, ids in zip(indices, rows, strict=True):
             if not ids:
@@ -198,15 +172,6 @@ class TaskTable:
 def _any(value: Any) -> str:
     """An object's own text may hold its address, which differs from run to run."""
     return re.sub(r" at 0x[0-9a-f]+", "", str(sorted(map(str, value)) if isinstance(value, set | frozenset) else value))
-
-
-def _text_of(content: Any) -> str:
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content or ())
-
-
-def _is_message(message: Any) -> bool:
-    has_role = isinstance(message, MAPPINGS) and isinstance(message.get("role"), str)
-    return has_role and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
 
 
 @functools.lru_cache(maxsize=16)

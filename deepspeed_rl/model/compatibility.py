@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, warn_once
 from .attention import PACKED, attention, stock_attention
 from .forward import logits, plain_logits
 from .layouts import share_prefixes
 from .limits import context_length
+from .precise import exact_products, relative_error, widen
 from .twin import replicate
 
+EXACT, ROUGH = 1e-4, 0.1  # what rounding can explain of the logits, in fp32 and in 16 bits
 _PROBE = f"{PACKED}_probe"
 _SHORT_WINDOW = 5
 _UNHANDLED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
@@ -57,14 +59,27 @@ def _with_short_windows(model: PreTrainedModel, implementation: str) -> PreTrain
     return replica
 
 
-def relative_error(logits: Tensor, expected: Tensor) -> float:
-    return float((logits - expected).norm() / expected.norm().clamp(min=1e-12))
+def in_fp32(model: PreTrainedModel, implementation: str) -> PreTrainedModel | None:
+    """A replica that computes in fp32. None for a model whose code insists on its own precision."""
+    replica = widen(replicate(model, implementation, Tensor.detach))
+    try:
+        with torch.no_grad():
+            if model.dtype.itemsize < 4:
+                plain_logits(replica, torch.tensor([[4, 5]], device=model.device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warn_once(
+            f"This model cannot run in fp32 ({first_line(error)}). As a fallback it is checked at its own precision, "
+            f"where an error of up to {ROUGH:.0%} in the logits passes for rounding."
+        )
+        return None
+    return replica
 
 
-def agrees(error: float, model: PreTrainedModel) -> bool:
-    """Whether rounding can explain a relative error in the model's logits."""
-    exact = model.dtype.itemsize >= 4 and not (model.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32)
-    return error < (1e-4 if exact else 0.1)
+def tolerance(model: PreTrainedModel) -> float:
+    """The relative error in the logits that rounding can explain, under `exact_products`."""
+    return EXACT if model.dtype.itemsize >= 4 else ROUGH
 
 
 def _compare(model: PreTrainedModel) -> dict[str, AttentionShape]:
@@ -86,7 +101,7 @@ def _compare(model: PreTrainedModel) -> dict[str, AttentionShape]:
         return embedded[-1].clone()
 
     probed.get_input_embeddings().register_forward_hook(track)
-    ours = logits(probed, packed).float()
+    ours = logits(probed, packed)
     shapes = {name: vars(m)["probed_shape"] for name, m in probed.named_modules() if hasattr(m, "probed_shape")}
     if not shapes:
         raise UnsupportedModel("it does not use transformers' attention interface")
@@ -95,21 +110,28 @@ def _compare(model: PreTrainedModel) -> dict[str, AttentionShape]:
     if influence.flatten(0, -2)[places[1]].nan_to_num().any():
         raise UnsupportedModel("some of its layers carry state from token to token outside attention")
 
-    with torch.no_grad():
-        ids = torch.from_numpy(np.stack((first, stranger, last))).to(model.device)
-        plain = plain_logits(_with_short_windows(model, "eager"), ids).flatten(0, 1).float()
-        error = relative_error(ours[np.concatenate(places)], plain)
-    if not agrees(error, model):
-        raise UnsupportedModel(f"its packed logits differ from the plain forward's by {error:.2%}")
+    ids, order = torch.from_numpy(np.stack((first, stranger, last))).to(model.device), np.concatenate(places)
+    with exact_products():
+        exact, plain = _with_short_windows(model, PACKED), _with_short_windows(model, "eager")
+        errors = []
+        if model.dtype.itemsize < 4:  # the kernels of that precision, which rounding hides all but gross errors in
+            errors.append((relative_error(ours[order], plain_logits(plain, ids).flatten(0, 1)), ROUGH))
+        if in_fp32(model, "eager"):
+            expected = plain_logits(widen(plain), ids).flatten(0, 1)
+            errors.append((relative_error(logits(widen(exact), packed)[order], expected), EXACT))
+    for error, limit in reversed(errors):
+        if not error < limit:
+            raise UnsupportedModel(f"its packed logits differ from the plain forward's by {error:.2%}")
     return shapes
 
 
-@torch.no_grad()
 def check_causal(model: PreTrainedModel) -> None:
     """No fallback helps a model that looks ahead: training would show each token its successors."""
     ids = torch.tensor([[4, 5, 6, 7, 8, 9], [4, 5, 6, 10, 11, 12]], device=model.device)
-    one, other = plain_logits(replicate(model, stock_attention(model)), ids)[:, :3].float()
-    if not agrees(relative_error(one, other), model):
+    with exact_products():
+        replica = in_fp32(model, stock_attention(model)) or replicate(model, stock_attention(model))
+        one, other = plain_logits(replica, ids)[:, :3]
+    if not relative_error(one, other) < tolerance(replica):
         raise InputError(f"This {model.config.model_type} model sees later tokens. Choose a causal language model.")
 
 

@@ -1,9 +1,10 @@
-"""Reads and writes transformers folders."""
+"""Reads transformers folders."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import transformers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -14,11 +15,16 @@ from transformers import (
     PreTrainedModel,
 )
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, warn_once
 from ..seeds import derive_seed
 from . import zero
-from .attention import stock_attention
-from .twin import Twin, language_model, replicate
+from .lora import wrapper_in
+from .twin import language_model
+
+
+class UserModel(NamedTuple):
+    holder: Any  # what is saved: the model, peft's wrapper, or the text-and-image model that it is a part of
+    model: PreTrainedModel  # what decodes and trains; it shares its modules with the holder
 
 
 def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
@@ -55,8 +61,61 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
-    return _load(AutoModelForCausalLM, "weights", name, dtype=dtype, trust_remote_code=False)
+def _load_weights(loader: Any, name: str, dtype: torch.dtype, strict: bool, has_own_head: bool = False) -> Any:
+    """transformers draws missing weights at random and drops unexpected ones, and only logs it."""
+    model, info = _load(loader, "weights", name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+    for kind, problem in (
+        ("missing", "lack {}, which would be random"),
+        ("unexpected", "have {}, which would be dropped"),
+    ):
+        keys = sorted(
+            key for key in info[f"{kind}_keys"] if not has_own_head or key.startswith(model.base_model_prefix)
+        )
+        if keys:
+            listed = ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+            message = f"The weights of {name!r} do not fit {type(model).__name__}: they {problem.format(listed)}."
+            if strict:
+                raise InputError(f"{message} Mend the folder or, if that is meant, set rl.strict_load to false.")
+            warn_once(message)
+    return model
+
+
+def as_user_model(given: Any) -> UserModel:
+    model = language_model(given)
+    return UserModel(wrapper_in(given) or model, model)
+
+
+def load_model(source: Any, dtype: torch.dtype, strict: bool = True, has_own_head: bool = False) -> UserModel:
+    """From a name or an object. With `has_own_head`, as a critic has, only the trunk's weights must fit."""
+    loaded = _load_published(source, dtype, strict) if isinstance(source, str) else as_user_model(source)
+    if loaded is None:
+        model = _load_weights(AutoModelForCausalLM, source, dtype, strict, has_own_head)
+        loaded = UserModel(model, model)
+    for parameter in loaded.model.parameters():  # not model.to(dtype), which would also round the rotary frequencies
+        parameter.data = parameter.data.to(dtype)
+    return loaded
+
+
+def _load_published(name: str, dtype: torch.dtype, strict: bool) -> UserModel | None:
+    """Where transformers' causal class is only the text part of the published one. The rest stays on the CPU."""
+    config = load_config(name)
+    published = getattr(transformers, (config.architectures or [""])[0], None)
+    if config.get_text_config() is config or published is None or not published.can_generate():
+        return None
+    with torch.device("meta"):
+        text = AutoModelForCausalLM.from_config(config)
+    if type(text) is published:
+        return None
+    whole = _load_weights(published, name, dtype, strict)
+    for part, child in list(text.named_children()):
+        theirs = [module for module in whole.modules() if type(module) is type(child)]
+        is_head = child is text.get_output_embeddings()
+        if not is_head and len(theirs) != 1:
+            warn_once(f"As a fallback, only the text part of {name!r} is loaded, and only that will be saved.")
+            return None
+        setattr(text, part, whole.get_output_embeddings() if is_head else theirs[0])
+    text.generation_config, text.config.name_or_path = whole.generation_config, name
+    return UserModel(whole, text.eval())
 
 
 def load_classifier_config(name: str) -> PreTrainedConfig:
@@ -66,8 +125,8 @@ def load_classifier_config(name: str) -> PreTrainedConfig:
     return config
 
 
-def load_classifier(name: str, dtype: torch.dtype) -> PreTrainedModel:
-    return _load(AutoModelForSequenceClassification, "weights", name, dtype=dtype, trust_remote_code=False)
+def load_classifier(name: str, dtype: torch.dtype, strict: bool) -> PreTrainedModel:
+    return _load_weights(AutoModelForSequenceClassification, name, dtype, strict)
 
 
 def fingerprint(model: PreTrainedModel) -> str:
@@ -75,26 +134,3 @@ def fingerprint(model: PreTrainedModel) -> str:
     own = (zero.stored(parameter) for name, parameter in model.named_parameters() if ".lora_" not in name)
     firsts = [each.flatten()[:1].float().cpu() for each in own]
     return f"{derive_seed(*map(float.hex, torch.cat(firsts).tolist())):016x}"
-
-
-def copy_to_cpu(holder: Any, wanted: bool) -> Any:
-    """A model, or peft's wrapper, with whole weights of its own, on the ranks that want it. All ranks call this."""
-    model = language_model(holder)
-    twin = Twin(model, stock_attention(model))
-    twin.gather()
-    try:
-        whole = dict(zip(model.parameters(), twin.model.parameters(), strict=True))
-        return replicate(holder, stock_attention(model), lambda p: whole[p].to("cpu", copy=True)) if wanted else None
-    finally:
-        twin.release()
-
-
-def save_model(holder: Any, tokenizer: Any, folder: Path) -> None:
-    """Of peft's wrapper, only the trained adapter is saved."""
-    model = language_model(holder)
-    # transformers loads generation settings that it refuses to save; they must not cost the weights.
-    generation_config, model.generation_config = model.generation_config, type(model.generation_config)()
-    options = {} if holder is model else {"selected_adapters": ["default"], "save_embedding_layers": False}
-    holder.save_pretrained(folder, **options)
-    generation_config.to_json_file(folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)

@@ -1,17 +1,24 @@
 """LoRA through peft. Adapters are never merged during a run, so the base weights never change."""
 
 import hashlib
+import re
+import sys
+import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..errors import InputError, first_line
 from ..plugins import import_extra
+from ..seeds import derive_seed
+from . import zero
 
 REFERENCE = "reference"
 
@@ -50,29 +57,150 @@ def adapter_hash(trained: str) -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()[:16] if paths else trained
 
 
-def add_adapter(model: PreTrainedModel, settings: LoraSettings, trained: str | None, with_reference: bool) -> Any:
-    """Changes `model` in place, and returns peft's wrapper. A trained adapter's reference is a frozen copy of it."""
-    peft, dtype = import_peft(), model.dtype
+def add_adapter(
+    holder: Any, model: PreTrainedModel, settings: LoraSettings, trained: str | None, with_reference: bool
+) -> Any:
+    """Changes `model` in place, and returns peft's wrapper of it, or of the `holder` that it is the text part of.
+
+    A trained adapter's reference is a frozen copy of it.
+    """
+    dtype = model.dtype
     try:
         if trained:
-            wrapper = peft.PeftModel.from_pretrained(model, trained, is_trainable=True, autocast_adapter_dtype=False)
-            if with_reference:
-                trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-                wrapper.load_adapter(trained, REFERENCE, autocast_adapter_dtype=False)
-                model.requires_grad_(False)
-                for parameter in trainable:
-                    parameter.requires_grad_()
+            wrapper = _load_adapter(holder, model, trained, with_reference)
         else:
-            config = peft.LoraConfig(
-                task_type="CAUSAL_LM", r=settings.r, lora_alpha=settings.alpha or 2 * settings.r,
-                target_modules=settings.target_modules,
-            )  # fmt: skip
-            wrapper = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+            wrapper = _new_adapter(holder, model, settings)
+    except InputError:
+        raise
     except (ValueError, RuntimeError, OSError) as error:
         raise InputError(f"rl.lora does not suit this model: {first_line(error)}") from error
+    # peft replaces the holder's head, if it adapts that.
+    model.set_output_embeddings(wrapper.get_base_model().get_output_embeddings())
     for parameter in model.parameters():  # ZeRO wants one dtype; its master copies are fp32
         parameter.data = parameter.data.to(dtype)
+    vars(model)["adapter_as_added"] = adapter_fingerprint(model)
     return wrapper
+
+
+def _new_adapter(holder: Any, model: PreTrainedModel, settings: LoraSettings) -> Any:
+    """Only the text part is adapted."""
+    peft, ours = import_peft(), set(model.modules())
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=settings.r, lora_alpha=settings.alpha or 2 * settings.r,
+        target_modules=settings.target_modules,
+    )  # fmt: skip
+
+    def targets(root: nn.Module) -> set[nn.Module]:
+        is_target = peft.tuners.tuners_utils.check_target_module_exists
+        return {module for name, module in root.named_modules() if is_target(config, name)}
+
+    if not targets(model) <= targets(holder):  # they are spelled as in the text part alone
+        holder = model
+    outside = [name for name, module in holder.named_modules() if ours.isdisjoint(module.modules())]
+    if towers := [re.escape(name) for name in outside if name.rpartition(".")[0] not in outside]:
+        config.exclude_modules = f"({'|'.join(towers)}).*"
+    wrapper = peft.get_peft_model(holder, config, autocast_adapter_dtype=False)
+    vars(wrapper)["saves_embeddings"] = False
+    return wrapper
+
+
+def _load_adapter(holder: Any, model: PreTrainedModel, trained: str, with_reference: bool) -> Any:
+    peft = import_peft()
+    keys = [key.removeprefix("base_model.model.") for key in peft.load_peft_weights(trained, "cpu")]
+    modules = {key.partition(".lora_")[0] for key in keys}
+    # The adapter may have been trained on the text part alone, whose modules have other names.
+    target = max(holder, model, key=lambda each: len(modules & dict(each.named_modules()).keys()))
+    wrapper = peft.PeftModel.from_pretrained(target, trained, is_trainable=True, autocast_adapter_dtype=False)
+    result = wrapper.load_adapter(trained, "default", is_trainable=True, autocast_adapter_dtype=False)
+    for problem, wrong in ("lacks", result.missing_keys), ("has no module for", result.unexpected_keys):
+        if wrong:
+            raise InputError(
+                f"rl.lora.adapter: {trained!r} does not fit {type(target).__name__}. It {problem} {len(wrong)} "
+                f"weights, such as {wrong[0]}. Set rl.model to the model that it was trained on."
+            )
+    vars(wrapper)["saves_embeddings"] = any(".lora_" not in key and key.endswith(".weight") for key in keys)
+    if with_reference:
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        wrapper.load_adapter(trained, REFERENCE, autocast_adapter_dtype=False)
+        model.requires_grad_(False)
+        for parameter in trainable:
+            parameter.requires_grad_()
+    return wrapper
+
+
+def wrapper_in(given: Any) -> Any:
+    """peft's wrapper in what the user has passed, if there is one."""
+    peft = sys.modules.get("peft")
+    outer = given if isinstance(given, nn.Module) else given.module
+    return next((module for module in outer.modules() if peft and isinstance(module, peft.PeftModel)), None)
+
+
+def own_adapter(holder: Any, model: PreTrainedModel) -> Any:
+    """peft's wrapper of an adapter that the model came with, once it is clear that saving that will lose nothing."""
+    peft, layers = import_peft(), adapted_modules(model)
+    names = {name for layer in layers for name in layer.active_adapters}
+    if names != {"default"} or any(getattr(layer, "merged", False) or layer.disable_adapters for layer in layers):
+        raise InputError(
+            f"The model's adapter must be enabled, unmerged, the only active one, and named 'default'; it has "
+            f"{sorted(names)}. Or save it, and set rl.lora.adapter to its folder."
+        )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model's adapter is frozen. Load it with is_trainable=True.")
+    if holder is model:  # it was added in place, as by transformers' add_adapter
+        holder = _wrap_in_place(model)
+    state = {name: torch.empty(0) for name, _ in holder.named_parameters(remove_duplicate=False)}
+    state |= dict(holder.named_buffers(remove_duplicate=False))
+    saved = set(map(id, peft.get_peft_model_state_dict(holder, state, save_embedding_layers=False).values()))
+    for name, parameter in holder.named_parameters():
+        if parameter.requires_grad and id(state[name]) not in saved and ".lora_" not in name:
+            raise InputError(
+                f"{name} would be trained, and peft would not save it. Freeze it, or name it in modules_to_save."
+            )
+    return holder
+
+
+def _wrap_in_place(model: PreTrainedModel) -> Any:
+    """peft's wrapper always adds its adapter anew, so the weights are put back."""
+    peft, before = import_peft(), dict(model.named_parameters())
+    needs_grad = {name: parameter.requires_grad for name, parameter in before.items()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of modifying a model a second time
+        wrapper = peft.PeftModel(model, model.peft_config["default"], autocast_adapter_dtype=False)
+    for name, parameter in model.named_parameters():
+        parameter.data = before[name].data
+        parameter.requires_grad_(needs_grad[name])
+    return wrapper
+
+
+def embedding_option(wrapper: Any) -> bool | str:
+    """An adapter holds the embeddings where it came with them, as after adding tokens. Of a user's, peft decides."""
+    return vars(wrapper).get("saves_embeddings", "auto")
+
+
+def adapter_fingerprint(model: nn.Module) -> str | None:
+    """None for an adapter that changes nothing yet, whatever its random half is."""
+    halves = (p for name, p in model.named_parameters() if ".lora_B." in name or ".lora_embedding_A." in name)
+    sums = [float(zero.stored(half).bfloat16().double().abs().sum()) for half in halves]
+    return f"{derive_seed(*map(float.hex, sums)):016x}" if any(sums) else None
+
+
+def is_as_added(model: nn.Module) -> bool:
+    """Whether `add_adapter` put the model's adapter there, and nothing has trained it since."""
+    return vars(model).get("adapter_as_added", "never") == adapter_fingerprint(model)
+
+
+def merge(wrapper: Any) -> PreTrainedModel:
+    """Changes the wrapper's model. An adapter on one of two tied weights must not reach the other, so they part."""
+    model = wrapper.get_base_model()
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    for base in (layer.base_layer for layer in adapted_modules(model) if hasattr(layer, "base_layer")):
+        for name, parameter in list(base.named_parameters(recurse=False)):
+            if uses[id(parameter)] > 1:
+                setattr(base, name, nn.Parameter(parameter.clone(), requires_grad=False))
+    model = wrapper.merge_and_unload()
+    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
 
 
 def adapted_modules(model: nn.Module) -> list[Any]:

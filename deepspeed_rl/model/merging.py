@@ -22,6 +22,7 @@ from ..kernels.tuning import TUNING
 from .arena import ALIGNMENT, Arena
 from .forward import decoder_layers, hidden_states
 from .layouts import share_prefixes
+from .precise import relative_error
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ Siblings = list[nn.Linear]
 
 
 def _probe(model: PreTrainedModel) -> Tensor:
-    return hidden_states(model, share_prefixes([np.arange(4, 8)], model.device)[0]).float()
+    return hidden_states(model, share_prefixes([np.arange(4, 8)], model.device)[0])
 
 
 def _find_siblings(model: PreTrainedModel) -> list[Siblings]:
@@ -152,7 +153,7 @@ class MergedProducts:
 
 def _difference(model: PreTrainedModel, expected: Tensor) -> str | None:
     try:
-        error = float((_probe(model) - expected).norm() / expected.norm().clamp(min=1e-12))
+        error = relative_error(_probe(model), expected)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as failure:  # a slice of the product cannot be viewed in every shape

@@ -19,6 +19,8 @@ def language_model(holder: Any) -> PreTrainedModel:
     """The causal language model in a DeepSpeed engine or any other wrapper, or the model itself."""
     outer = holder if isinstance(holder, nn.Module) else getattr(holder, "module", None)
     for module in outer.modules() if isinstance(outer, nn.Module) else ():
+        if vars(module).get("_is_prompt_learning"):
+            raise ValueError("peft's prompt tuning lies outside the model, where decoding would miss it. Use LoRA.")
         if isinstance(module, PreTrainedModel) and module.can_generate() and not module.config.is_encoder_decoder:
             return module
     raise ValueError(

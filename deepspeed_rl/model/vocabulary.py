@@ -10,6 +10,14 @@ from tokenizers.decoders import ByteLevel
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+THINKING = {  # what opens it, and what ends it
+    "<think>": "</think>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis": "<|channel|>final<|message|>",
+}
+_FRAMES = {"<s>", "</s>", "[INST]", "[/INST]"}
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -35,16 +43,29 @@ class Vocabulary:
         return defaultdict(bytes, {index: _level_bytes(name) or name.encode() for index, name in self._names.items()})
 
     @functools.cached_property
+    def _hidden(self) -> set[int]:
+        """Special tokens, but for tags such as <think>, which are a part of what a reply says."""
+        special = {
+            token.content: index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special
+        }
+        pairs = [(re.sub("^(.)/", r"\1", name), name) for name in special if re.fullmatch(r"[<\[]/[\w:]+[>\]]", name)]
+        tags = {name for pair in pairs if pair[0] in special for name in pair} - _FRAMES
+        tags |= {name for name in special if any(name in tag for pair in THINKING.items() for tag in pair)}
+        tags -= {self.tokenizer.eos_token, self.tokenizer.bos_token, self.tokenizer.pad_token}
+        return {index for name, index in special.items() if name not in tags}
+
+    @functools.cached_property
     def _plain_bytes(self) -> dict[int, bytes]:
-        added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder()
-        return self._bytes | {index: b"" for index, token in added.items() if token.special}
+        return self._bytes | dict.fromkeys(self._hidden, b"")
+
+    def _known(self, ids: Sequence[int], special_tokens: bool) -> list[int]:
+        return [token for token in ids if token in self._names and (special_tokens or token not in self._hidden)]
 
     def text(self, ids: Sequence[int], special_tokens: bool = False) -> str:
         if self._is_byte_level:  # ten times as fast as the tokenizer, and a GPU waits while rewards get their texts
             table = self._bytes if special_tokens else self._plain_bytes
             return b"".join(map(table.__getitem__, ids)).decode(errors="replace")
-        known = [token for token in ids if token in self._names]
-        return self.tokenizer.decode(known, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(self._known(ids, special_tokens), clean_up_tokenization_spaces=False)
 
     def pieces(self, special_tokens: bool = False) -> list[bytes]:
         """The bytes that each id adds to a text."""
@@ -52,15 +73,11 @@ class Vocabulary:
         anchor = self.tokenizer.encode("a", add_special_tokens=False)[-1:]
         if not self.text(anchor):
             anchor = [next(index for index in sorted(self._names) if self.text([index]).isalnum())]
-        skip = len(self.text(anchor))
-        texts = self.tokenizer.batch_decode(
-            [[*anchor, index] for index in self._names],
-            skip_special_tokens=not special_tokens,
-            clean_up_tokenization_spaces=False,
-        )
+        skip, indices = len(self.text(anchor)), self._known(list(self._names), special_tokens)
+        texts = self.tokenizer.batch_decode([[*anchor, index] for index in indices], clean_up_tokenization_spaces=False)
         pieces = [b""] * (max(self._names) + 1)
-        for (index, name), text in zip(self._names.items(), texts, strict=True):
-            pieces[index] = ("\ufffd" in text and _raw_bytes(name)) or text[skip:].encode()
+        for index, text in zip(indices, texts, strict=True):
+            pieces[index] = ("\ufffd" in text and _raw_bytes(self._names[index])) or text[skip:].encode()
         return pieces
 
 

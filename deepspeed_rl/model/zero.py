@@ -81,3 +81,10 @@ def loading_universal(engine: Any) -> Iterator[None]:
         yield
     finally:
         engine._config.load_universal_checkpoint = False
+
+
+def unsharded_loss_scale(engine: Any) -> float:
+    """What fp16's optimizer will divide the gradients by in stage 0. Otherwise 1."""
+    if engine.zero_optimization_stage() or not engine.fp16_enabled():
+        return 1.0
+    return engine.optimizer.loss_scale_config.cur_scale

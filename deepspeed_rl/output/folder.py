@@ -33,12 +33,11 @@ class Found(NamedTuple):
 
 
 class RunFolder:
-    def __init__(self, path: str, settings: CheckpointSettings, evaluates: bool) -> None:
+    def __init__(self, path: str, settings: CheckpointSettings, usual_metric: str) -> None:
         self.path = Path(path).expanduser()
         self.final, self._run = self.path / "final", self.path / "run.json"
         self.metrics, self.samples = StepLog(self.path / "metrics.jsonl"), StepLog(self.path / "samples.jsonl")
-        metric = settings.best or ("eval/reward" if evaluates else "reward/mean")
-        self.checkpoints = Checkpoints(self.path / "checkpoints", settings.keep, metric)
+        self.checkpoints = Checkpoints(self.path / "checkpoints", settings.keep, settings.best or usual_metric)
         self.run_id = uuid.uuid4().hex[:12]
 
     def open(self, settings: Mapping[str, Any], steps: int, stack: ExitStack) -> Found:

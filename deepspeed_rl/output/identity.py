@@ -16,7 +16,7 @@ FIXED = re.compile(
     r"|zero_optimization\.(?!stage3_|offload_param|.*bucket_size|.*pin_memory|overlap_comm|contiguous_gradients).*"
 )
 WITHOUT_EFFECT = re.compile(r"rl\.(output_dir|steps|report\..*)")  # on what a step does
-SHAPE_SCORES = re.compile(r"rl\.((eval\.)?sampling\..*|eval\.pass_reward|(sources\.\d+\.)?(reward|data\.eval.*))")
+SHAPE_SCORES = re.compile(r"rl\.((eval\.)?sampling\..*|eval\.pass_(reward|on)|(sources\.\d+\.)?(reward|data\.eval.*))")
 SHAPE_ROLLOUTS = re.compile(
     r"rl\.(max_staleness|sampling\..*|(sources\.\d+\.)?(reward|data|env|workflow_args|tools).*)"
 )

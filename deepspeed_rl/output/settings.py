@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 class CheckpointSettings:
     every: int | None = 50  # steps. 0 or None: only at a best evaluation, at a signal and at the end
     keep: int = 2  # the latest so many, beside the best. 0: no checkpoints at all
-    best: str | None = None  # the metric whose highest value marks it. None: eval/reward, or else reward/mean
+    best: str | None = None  # the metric whose highest value marks it. None: the evaluation's, or reward/mean
 
 
 @dataclass

@@ -7,57 +7,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.columns import answer_text
-from ..kernels.last_number import Number, read_last_number
+from ..kernels.last_number import read_last_number
 from ..kernels.text_match import Mode, last_box, matches
 from ..kernels.token_match import contains_run
 from ..plugins import import_extra
-
-# One number among words. Not 3,5 or (3, 4) or 2^{10} or 2x or 2 million, nor an accountant's 2- and (2).
-_ONE_NUMBER = re.compile(
-    r"(?:[^\d√π^\\(]|\\\$)*(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
-    r"(?!-|[A-Za-z]\b|\s*(?:thousand|[mb]illion))(?:[^\d√π^\\]|\\%)*"
-)
+from .answers import accepted, answer_number, bare_math, final_answer
+from .replies import after_thinking, in_answer_tags
 
 
 def _texts(completions: Sequence[Any]) -> Iterator[str]:
     return (c if isinstance(c, str) else c[-1]["content"] or "" for c in completions)
 
 
-def final_answer(answer: Any, reward: str = "The reward", needs: str = "text or a number") -> bytes:
-    """Of a worked solution, what follows its last #### or lies in its last box."""
-    text = answer_text(answer[0] if isinstance(answer, list) and len(answer) == 1 else answer)
-    final = (str(text) if isinstance(text, str | bool) else "").encode(errors="replace").rpartition(b"####")[2]
-    if not (final := (last_box(final) or final).strip()):
-        raise ValueError(f"{reward} needs an answer that holds {needs}; got {answer!r:.80}")
-    return final
-
-
-def answer_number(answer: Any, reward: str = "last_number") -> Number:
-    final = final_answer(answer, reward, "a number")
-    if (number := read_last_number(final)) is None:
-        raise ValueError(f"{reward} needs an answer that holds a number; got {answer!r:.80}")
-    if not final.isdigit() and not _ONE_NUMBER.fullmatch(final.decode()):
-        raise ValueError(f"{reward} would read only a part of the answer {answer!r:.80}. Write it like 1200.5")
-    return number
-
-
-def wanted(mode: Mode, answer: Any) -> bytes | Number:
-    """An answer as the kernels take it."""
+def _final_part(text: str, mode: str) -> str:
+    """What follows the thinking or, of that, what lies in <answer> tags, which are as good as a box or a ####."""
+    text = after_thinking(text)
+    if (tagged := in_answer_tags(text)) is None or mode == "contains":
+        return text
+    if mode == "boxed":
+        return text if last_box(text.encode(errors="replace")) else f"\\boxed{{{bare_math(tagged.strip())}}}"
     if mode == "gsm8k":
-        return answer_number(answer, mode)
-    return b"".join(final_answer(answer, mode).split()) if mode == "boxed" else final_answer(answer, mode)
+        return text if "####" in text else f"#### {tagged}"
+    return tagged
 
 
 def _match(mode: Mode, completions: Sequence[Any], answers: Sequence[Any]) -> list[float]:
-    pairs = zip(_texts(completions), answers, strict=True)
-    return [float(matches(mode, text.encode(errors="replace"), wanted(mode, answer))) for text, answer in pairs]
+    texts = (_final_part(text, mode).encode(errors="replace") for text in _texts(completions))
+    pairs = zip(texts, answers, strict=True)
+    return [float(any(matches(mode, text, form) for form in accepted(mode, answer))) for text, answer in pairs]
 
 
 def last_number(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
     """1.0 where a completion's last number equals its answer."""
-    pairs = zip(_texts(completions), answer, strict=True)
-    return [float(read_last_number(text.encode(errors="replace")) == answer_number(each)) for text, each in pairs]
+    texts = (_final_part(text, "last_number").encode(errors="replace") for text in _texts(completions))
+    return [float(read_last_number(text) == answer_number(each)) for text, each in zip(texts, answer, strict=True)]
 
 
 def gsm8k(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
@@ -75,18 +58,18 @@ def contains(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> lis
 
 
 def boxed(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
-    """1.0 where a completion's last \\boxed{...} holds its answer, white space aside."""
+    """1.0 where a completion's last \\boxed{...} holds its answer, white space and mere style aside."""
     return _match("boxed", completions, answer)
 
 
-def math(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """Symbolic equality. None where the answer cannot be parsed. math-verify works only in a main thread."""
-    verifier, scores = import_extra("math_verify", "math", "The reward 'math'"), list[float | None]()
-    for text, each in zip(_texts(completions), answer, strict=True):
-        gold = verifier.parse(
-            f"\\boxed{{{final_answer(each, 'math').decode().strip('$')}}}", fallback_mode="no_fallback"
-        )
-        scores.append(float(verifier.verify(gold, verifier.parse(text))) if gold else None)
+def math(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
+    """As `boxed`, or symbolic equality. math-verify works only in a main thread."""
+    verifier, scores = import_extra("math_verify", "math", "The reward 'math'"), boxed(completions, answer)
+    for i, (text, each) in enumerate(zip(_texts(completions), answer, strict=True)):
+        if not scores[i]:
+            gold = f"\\boxed{{{bare_math(final_answer(each, 'math').decode())}}}"
+            parsed = verifier.parse(gold, fallback_mode="no_fallback"), verifier.parse(_final_part(text, "boxed"))
+            scores[i] = float(verifier.verify(*parsed))
     return scores
 
 

@@ -77,8 +77,9 @@ class FunctionScorer(Scorer):
             if len(batch) > 1:  # one sample must not cost the others their scores
                 return [score for (score,) in await asyncio.gather(*(self._within_limit([each]) for each in batch))]
             warn_once(
-                f"The reward {self.name} gave no answer for a sample: {reason}. Such samples are left out of their "
-                "groups and counted as timeouts. rl.reward_timeout sets the limit."
+                f"The reward {self.name} gave no answer for a sample: {reason}. rl.reward_timeout sets the limit. "
+                "Such samples are counted as timeouts: wrong in evaluation, and in training left out of their groups "
+                "unless rl.reward_timeout_score is set."
             )
             return [Score(None, {}, is_lost=True)]
 

@@ -2,44 +2,62 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from ..data.chats import ends_in_a_begun_turn, text_of
+from ..data.control import BREAK, is_rendered
+from ..data.prompts import encode_further, render
 from ..errors import InputError, warn_once
 from ..kernels.last_number import ByteTable, match_last_number
-from ..kernels.text_match import match_text
+from ..kernels.text_match import Mode, match_text
 from ..model.layouts import upload
 from ..model.limits import context_length
 from ..model.loading import is_bf16_gpu, load_classifier, load_classifier_config, load_tokenizer
 from ..model.vocabulary import Vocabulary
-from .builtin import answer_number, wanted
+from . import builtin
+from .answers import accepted, answer_number
+from .replies import TAG_PARTS, opened_by_prompt, whole_reply
 from .scorer import Sample, Score, Scorer
 
 KERNELS = ("last_number", "gsm8k", "exact_match", "contains", "boxed")
 
 
 class KernelScorer(Scorer):
+    """A kernel reads a whole reply. Those with thinking or <answer> tags go to the function of the same name."""
+
     def __init__(self, name: Any, vocabulary: Vocabulary, device: torch.device) -> None:
         self.name, self._vocabulary, self._device = name, vocabulary, device
         self._match: Any = match_last_number if name == "last_number" else functools.partial(match_text, name)
-        self._prepare: Any = answer_number if name == "last_number" else functools.partial(wanted, name)
-        self.check_answer = self._prepare
+        self.check_answer = self._accepted
 
     @functools.cached_property
     def _table(self) -> ByteTable:
         return ByteTable.of(self._vocabulary.pieces(), self._device)
 
+    def _accepted(self, answer: Any) -> list[Any]:
+        return [answer_number(answer)] if self.name == "last_number" else accepted(cast(Mode, self.name), answer)
+
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        lengths = np.array([len(sample.ids) for sample in samples])
-        ids = np.zeros((len(samples), lengths.max()), np.int64)
-        for row, sample in zip(ids, samples, strict=True):
+        padded = np.zeros((len(samples), max(len(sample.ids) for sample in samples)), np.int64)
+        for row, sample in zip(padded, samples, strict=True):
             row[: len(sample.ids)] = sample.ids
-        answers = [self._prepare(sample.task.answer) for sample in samples]
-        values = self._match(upload(ids, self._device), upload(lengths, self._device), self._table, answers)
-        return [Score(value, {}) for value in values.tolist()]
+        ids, lengths = upload(padded, self._device), upload([len(sample.ids) for sample in samples], self._device)
+
+        def matches_any(match: Any, forms: list[list[Any]]) -> list[float]:
+            rounds = ([own[i % len(own)] for own in forms] for i in range(max(map(len, forms))))
+            return torch.stack([match(ids, lengths, self._table, each) for each in rounds]).amax(0).tolist()
+
+        values = matches_any(self._match, [self._accepted(sample.task.answer) for sample in samples])
+        tags = [[part.encode() for part in TAG_PARTS]] * len(samples)
+        for i, has_tags in enumerate(matches_any(functools.partial(match_text, "contains"), tags)):
+            if has_tags or opened_by_prompt(samples[i], self._vocabulary):
+                text = whole_reply(samples[i], self._vocabulary)
+                (values[i],) = getattr(builtin, self.name)([text], [samples[i].task.answer])
+        return [Score(value, {}) for value in values]
 
 
 class ModelScorer(Scorer):
@@ -48,8 +66,10 @@ class ModelScorer(Scorer):
     name = "reward_model"
 
     def __init__(
-        self, vocabulary: Vocabulary, device: torch.device, model: str, label: int | None = None, batch_size: int = 16
-    ) -> None:
+        self, vocabulary: Vocabulary, device: torch.device, strict: bool, /, model: str, label: int | None = None,
+        batch_size: int = 16,
+    ) -> None:  # fmt: skip
+        self._strict = strict
         self._vocabulary, self._device, self._path, self._label = vocabulary, device, model, label or 0
         config, self._tokenizer = load_classifier_config(model), load_tokenizer(model)
         if not (config.num_labels == 1 and label is None) and label not in range(config.num_labels):
@@ -69,7 +89,7 @@ class ModelScorer(Scorer):
         return model.num_parameters() * self._dtype.itemsize
 
     def start(self) -> None:
-        self._model = load_classifier(self._path, self._dtype).to(self._device)
+        self._model = load_classifier(self._path, self._dtype, self._strict).to(self._device)
 
     def close(self) -> None:
         self._model = None
@@ -91,10 +111,17 @@ class ModelScorer(Scorer):
         prompt, reply, tokenizer = sample.task.prompt, self._vocabulary.text(sample.ids), self._tokenizer
         if isinstance(prompt, str) or not tokenizer.chat_template:
             text = prompt if isinstance(prompt, str) else "".join(f"{message['content']}\n" for message in prompt)
-            ids = tokenizer.encode(text + reply, verbose=False)
+            ids = tokenizer.encode(text + reply, verbose=False, split_special_tokens=is_rendered(reply, tokenizer))
         else:
-            text = tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": reply}], tokenize=False)
-            ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            begun = text_of(prompt[-1]["content"]) if ends_in_a_begun_turn(prompt) else None
+            messages = [
+                *prompt[: None if begun is None else -1],
+                {"role": "assistant", "content": (begun or "") + reply},
+            ]
+            start, _, rest = render(
+                messages, tokenizer, "A reward model's input", {"add_generation_prompt": False}
+            ).partition(BREAK)
+            ids = tokenizer.encode(start, add_special_tokens=False, verbose=False) + encode_further(rest, tokenizer)
         if len(ids) > self._limit:
             warn_once(f"Some samples exceed the reward model's {self._limit} tokens. It reads only their ends.")
         return ids[:1] + ids[1:][1 - self._limit :]

@@ -19,6 +19,7 @@ from ..model.arena import ranks_on_this_machine
 from ..model.vocabulary import Vocabulary
 from ..plugins import import_extra, load_object, model_path
 from . import builtin
+from .answers import accepted
 from .functions import FunctionScorer
 from .on_device import KERNELS, KernelScorer, ModelScorer
 from .remote import HttpScorer, JudgeScorer
@@ -47,6 +48,8 @@ class RewardContext:
     max_new_tokens: int = 256
     workers: int | None = 0
     seconds: float | None = None
+    lost_score: float | None = None
+    strict_load: bool = True
 
 
 def entries_of(reward: Any) -> list[RewardSettings]:
@@ -103,7 +106,7 @@ def _scorer(entry: RewardSettings, context: RewardContext) -> Scorer:
     if name in KERNELS:
         return KernelScorer(name, vocabulary, context.device)
     if name in list(SERVICES):
-        first = (vocabulary, context.device) if name == "reward_model" else (vocabulary,)
+        first = (vocabulary, context.device, context.strict_load) if name == "reward_model" else (vocabulary,)
         _check_args(name, SERVICES[name].__init__, ["self", *first], args)
         args |= {"model": model_path(args["model"], context.folder)} if name == "reward_model" else {}
         return SERVICES[name](*first, **args)
@@ -118,10 +121,11 @@ def _scorer(entry: RewardSettings, context: RewardContext) -> Scorer:
     cores = (os.cpu_count() or 1) // ranks_on_this_machine()
     workers = 0 if name in QUICK else min(8, max(2, cores)) if context.workers is None else context.workers
     signature = Signature(function, name_of(function), args, vocabulary, context.max_steps)
+    signature.reads_whole_reply = name in ("format", "math")
     scorer = FunctionScorer(function, signature, workers, context.seconds)
     if name == "math":
         import_extra("math_verify", "math", "The reward 'math'")
-        scorer.check_answer = builtin.final_answer
+        scorer.check_answer = functools.partial(accepted, "boxed")
     return scorer
 
 
@@ -131,6 +135,7 @@ class Reward:
     def __init__(self, reward: Any, context: RewardContext) -> None:
         self.scorers: dict[str, Scorer] = {}
         self.weights: dict[str, float] = {}
+        self._lost_score = context.lost_score
         for entry in entries_of(reward):
             if not isinstance(entry.weight, int | float) or not math.isfinite(entry.weight):
                 raise InputError(f"A reward's weight must be a finite number; got {entry.weight!r}.")
@@ -159,7 +164,7 @@ class Reward:
     async def score_early(self, task: Task, episodes: Sequence[list[Experience]], step: int) -> None:
         """Leaves the scores of one group in its experiences, for `finish`."""
         lasts = [episode[-1] for episode in episodes if episode_reward(episode) is None]
-        samples = [Sample(task, last.last_turn_ids, step) for last in lasts]
+        samples = [Sample.of(task, last, step) for last in lasts]
         early = {label: scorer for label, scorer in self.scorers.items() if scorer.is_early and samples}
         for label, scores in zip(
             early, await asyncio.gather(*(s.score_early(samples) for s in early.values())), strict=True
@@ -177,14 +182,17 @@ class Reward:
         known: list[dict[str, Score]] = [last.info.pop("scores", {}) for _, last in pairs]
         for label, scorer in self.scorers.items():
             if missing := [i for i, scores in enumerate(known) if label not in scores]:
-                samples = [Sample(pairs[i][0], pairs[i][1].last_turn_ids, step) for i in missing]
+                samples = [Sample.of(*pairs[i], step) for i in missing]
                 for i, sample, score in zip(missing, samples, scorer.score(samples), strict=True):
                     known[i][label] = score._replace(value=as_number(score.value, sample, label))
         for (_, last), scores in zip(pairs, known, strict=True):
             values = {label: score.value for label in self.weights if (score := scores[label]).value is not None}
-            if values and not any(score.is_lost for score in scores.values()):  # a partial sum would be a false signal
+            lost = [label for label, score in scores.items() if score.is_lost]
+            values |= dict.fromkeys(lost, self._lost_score or 0.0)
+            if values and not (lost and self._lost_score is None):  # a partial sum would be a false signal
                 last.reward = sum(self.weights[label] * (value or 0.0) for label, value in values.items())
             for label, score in scores.items():
                 last.metrics |= {f"reward/{label}/{key}": value for key, value in score.logs.items()}
                 last.metrics |= {} if score.value is None else {f"reward/{label}": score.value}
-            last.info["timeouts"] = sum(score.is_lost for score in scores.values())
+            last.info["timeouts"] = len(lost)
+            last.info |= {"lost_scores": lost} if lost else {}

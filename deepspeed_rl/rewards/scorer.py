@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..experience import Task
+from ..experience import Experience, Task
 
 
 class Sample(NamedTuple):
@@ -14,6 +14,13 @@ class Sample(NamedTuple):
     task: Task
     ids: list[int]
     step: int
+    before: Sequence[int] = ()  # the last few tokens that the model saw
+
+    @classmethod
+    def of(cls, task: Task, last: Experience, step: int) -> "Sample":
+        ids = last.last_turn_ids
+        start = len(last.tokens) - len(ids)
+        return cls(task, ids, step, last.tokens[max(0, start - 16) : start])
 
 
 class Score(NamedTuple):

@@ -12,6 +12,7 @@ from ..data.columns import value_at
 from ..errors import InputError, suggest, warn_once
 from ..experience import Task
 from ..model.vocabulary import Vocabulary
+from .replies import whole_reply
 from .scorer import BadScore, Sample, Score
 
 ANSWER_ALIASES = ("answer", "solution", "ground_truth", "label")
@@ -42,6 +43,7 @@ class Signature:
         is_openrlhf = "completions" not in self._names and ("queries" in self._names or self._names[2:3] == ["labels"])
         self.style = "verl" if "solution_str" in self._names else "openrlhf" if is_openrlhf else "trl"
         self._columns: dict[str, None] = {}
+        self.reads_whole_reply = False  # with the start that the prompt has written
         for key in extra if not self._takes_any else ():
             if key not in self._names:
                 raise InputError(
@@ -86,7 +88,10 @@ class Signature:
         aliases = {name: answers for name in ANSWER_ALIASES if name in self._names}
         aliases |= dict.fromkeys(ANSWER_ALIASES, answers) if any(answer is not None for answer in answers) else {}
         aliases |= {key.lower(): values for key, values in columns.items() if key.lower() in self._names}
-        texts = (self._vocabulary.text(sample.ids) for sample in samples)
+        texts = (
+            whole_reply(sample, self._vocabulary) if self.reads_whole_reply else self._vocabulary.text(sample.ids)
+            for sample in samples
+        )
         own = {
             "prompts": [copy.deepcopy(task.prompt) for task in tasks],
             "completions": [

@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..model.attention import stock_attention
-from ..model.compatibility import agrees, check_causal, relative_error
+from ..model.compatibility import check_causal, in_fp32, tolerance
 from ..model.forward import plain_logits
+from ..model.precise import exact_products, relative_error
 from ..model.twin import Twin
 from .base import Completion
 from .batches import left_pad
@@ -65,7 +66,7 @@ def _generate_is_right(model: PreTrainedModel, neighbours: list[list[int]]) -> b
     except Exception:
         return False
     expected = plain_logits(model, torch.tensor([[4, 5, 7, 6, 6]], device=model.device))[0, 2:]
-    return agrees(relative_error(torch.stack(seen), expected), model)
+    return relative_error(torch.stack(seen), expected) < tolerance(model)
 
 
 class HFRollout(LocalEngine):
@@ -79,8 +80,11 @@ class HFRollout(LocalEngine):
     def _build(self, twin: Twin) -> None:
         twin.model.generation_config = GenerationConfig()  # the model's own would add penalties and filters
         check_causal(twin.model)
-        self._can_pad, self._generate = _generate_is_right(twin.model, [[7] * 9]), _generate
-        if not self._can_pad and not _generate_is_right(twin.model, []):
+        with exact_products():
+            probe = in_fp32(twin.model, self._attention()) or twin.model
+            self._can_pad, self._generate = _generate_is_right(probe, [[7] * 9]), _generate
+            can_generate = self._can_pad or _generate_is_right(probe, [])
+        if not can_generate:
             logger.warning("`generate` does not match this model's forward, so decoding falls back to using no cache.")
             self._generate = _generate_without_cache
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..model.forward import checkpoint_layers, compile_layers
 from ..model.policy import ActionModel
-from ..model.zero import shard
+from ..model.zero import shard, unsharded_loss_scale
 from ..output import monitors
 
 
@@ -60,15 +60,19 @@ def optimize(engine: Any, losses: Sequence[Callable[[], Tensor]]) -> float | Non
 
     If a loss or a gradient is not finite on any rank, all skip the step and get None.
     """
+    scale = unsharded_loss_scale(engine)
     for compute in losses:
         engine.set_gradient_accumulation_boundary(compute is losses[-1])
         loss = compute()
         # DeepSpeed averages over ranks. A bad loss spoils its gradient, which all ranks then see without a sync.
-        engine.backward(loss * torch.where(loss.isfinite(), dist.get_world_size(), torch.nan), scale_wrt_gas=False)
+        loss = loss * torch.where(loss.isfinite(), dist.get_world_size(), torch.nan)
+        if scale != 1:  # DeepSpeed divides by it in `step`, but multiplies by it in `backward` only under ZeRO
+            loss.register_hook(functools.partial(torch.full_like, fill_value=scale))
+        engine.backward(loss, scale_wrt_gas=False)
     norm = None
     if not engine.zero_optimization_stage():  # DeepSpeed reports no norm there, and in fp32 it would take any step
         gradients = [p.grad.float() for p in engine.module.parameters() if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients) / getattr(engine.optimizer, "cur_scale", 1)
+        norm = torch.nn.utils.get_total_norm(gradients) / scale
         if not norm.isfinite() and not engine.fp16_enabled():
             engine.zero_grad()
             return None

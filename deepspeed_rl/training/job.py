@@ -9,11 +9,11 @@ from typing import Any
 
 from ..config import Config
 from ..data.columns import dotted
-from ..errors import InputError
+from ..errors import InputError, suggest, warn_once
 from ..experience import Task
 from ..model.limits import ModelLimits
 from ..model.loading import load_config, load_tokenizer
-from ..model.lora import adapter_hash, check_adapter
+from ..model.lora import adapter_fingerprint, adapter_hash, check_adapter
 from ..model.twin import language_model
 from ..model.vocabulary import Vocabulary
 from ..output import identity
@@ -72,10 +72,13 @@ class Job:
 
         rewards = RewardContext(
             self.vocabulary, self.device, config.folder, rl.steps, rl.sampling.max_new_tokens, rl.reward_workers,
-            rl.reward_timeout,
+            rl.reward_timeout, rl.reward_timeout_score, rl.strict_load,
         )  # fmt: skip
-        self.sources = build_sources(given, Context(rl, config.folder, self.vocabulary, self.limits, rewards))
+        self.sources = build_sources(
+            given, Context(rl, config.folder, self.vocabulary, self.limits, rewards, self._earlier_settings())
+        )
         self.evaluates = any(source.eval_sets for source in self.sources)
+        self._check_pass_rule()
         self.longest_prompt = max((source.table.longest for source in self.sources if source.table), default=0)
         for settings in rl.auxiliary_models.values():
             api_key(settings.api_key_env, settings.base_url) if settings.base_url else load_config(
@@ -120,7 +123,30 @@ class Job:
             source.check_trainable()
 
     def run_folder(self) -> RunFolder:
-        return RunFolder(self.config.rl.output_dir, self.config.rl.checkpoint, self.evaluates)
+        rl = self.config.rl
+        metric = f"eval/reward/{rl.eval.pass_on or ''}".rstrip("/") if self.evaluates else "reward/mean"
+        return RunFolder(rl.output_dir, rl.checkpoint, metric)
+
+    def _earlier_settings(self) -> dict[str, Any]:
+        """Of the run that the folder holds, if it has trained."""
+        folder = RunFolder(self.config.rl.output_dir, self.config.rl.checkpoint, "")
+        has_trained = folder.checkpoints.steps() or folder.final.exists()
+        return ((has_trained and folder.record()) or {}).get("settings", {})
+
+    def _check_pass_rule(self) -> None:
+        settings = self.config.rl.eval
+        rewards = [source.reward.weights for source in self.sources if source.reward and source.eval_sets]
+        labels = [label for weights in rewards for label in weights]
+        if settings.pass_on and self.evaluates and settings.pass_on not in labels:
+            raise InputError(
+                f"rl.eval.pass_on: there is no reward {settings.pass_on!r}. {suggest(settings.pass_on, labels)}"
+            )
+        for weights in rewards:
+            if settings.pass_on not in weights and sum(weight != 0 for weight in weights.values()) > 1:
+                warn_once(
+                    f"Evaluation adds up {', '.join(weights)}, so a wrong answer may pass or a right one fail, and the "
+                    "sum marks the best checkpoint. Name the reward that counts in rl.eval.pass_on."
+                )
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
@@ -134,8 +160,10 @@ class Job:
         model = os.path.realpath(self.model_name) if os.path.isdir(self.model_name) else self.model_name
         known |= {"rl.model": model, "precision": self.precision, "zero_optimization.stage": self.stage}
         known["the starting adapter"] = rl.lora and rl.lora.adapter and adapter_hash(self.model_path(rl.lora.adapter))
+        if not isinstance(self.model, str) and not rl.lora and rl.algorithm.kl_coef:  # it is part of the reference
+            known["rl.lora.given"] = adapter_fingerprint(language_model(self.model))
         for source in self.sources:
-            name = f"source {source.name!r}" if source.name else "this run"
+            name = source.title
             known[f"the rows of {name}"] = source.table and source.table.fingerprint()
             known[f"the rewards of {name}"] = source.reward and list(source.reward.weights)
         return known
@@ -169,7 +197,7 @@ class Job:
         elif workflow:
             yield f"workflow: {name_of(workflow)}"
         terms = [f"{weight:g} x {label}" for label, weight in source.reward.weights.items()] if source.reward else []
-        yield f"reward:   {' + '.join(terms).removeprefix('1 x ') or 'none is set'}"
+        yield f"reward:   {' + '.join(terms).removeprefix('1 x ') or 'none is set'}{source.reward_note}"
         if source.lacks_data:
             yield f"rows:     none for training, {sum(map(len, source.eval_sets.values()))} for evaluation"
         if not table:

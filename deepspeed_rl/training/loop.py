@@ -12,9 +12,10 @@ from ..output.recorder import Recorder
 from . import memory, ranks, resume
 from .callbacks import Callbacks, RunState
 from .compact import expand
+from .eval_metrics import eval_metrics
 from .heap import keep_freed_memory, sparing_old_objects
 from .job import Job
-from .metrics import eval_metrics, samples, step_metrics
+from .metrics import samples, step_metrics
 from .models import Models
 from .rollouts import launch_rewards, start_rollouts
 from .update import Updater
@@ -53,7 +54,7 @@ class Loop:
         budget, kept_logits = self._plan_memory(found, stack)
         launch_rewards(job, stack)
         with memory.explaining("loading"):
-            models = self._models = Models(job, kept_logits)
+            models = self._models = Models(job, kept_logits, is_resumed=found.start_weights is not None)
             resume.check_weights(found, models, folder.path)
             self._rollout, self._collector = start_rollouts(job, models.policy, models.rollout_class, watch, stack)
             self._update = Updater(models, job.algorithm, job.batching, budget)

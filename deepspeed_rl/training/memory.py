@@ -63,6 +63,7 @@ class Shape(NamedTuple):
     """Counts of numbers, not of bytes."""
 
     weights: int
+    trained: int  # without rl.lora
     adapter: int  # for each unit of LoRA's rank
     layers: int
     layer_input: int  # for each token, as are the next two
@@ -90,6 +91,7 @@ def shape_of(source: Any) -> Shape:
     linears = [m for m in model.modules() if isinstance(m, nn.Linear) and m is not head]
     return Shape(
         sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters()),
+        sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters() if p.requires_grad),
         sum(m.in_features + m.out_features for m in linears), layers, width,
         8 * width + 2 * heads * head_dim + kv + 4 * inner, layers * kv, size("vocab_size", default=0),
         bool(decoder_layers(model)),
@@ -154,7 +156,7 @@ class MemoryPlan:
 
         self.held[name] = share(shape.weights * self._size, 3, "param")
         if config:
-            trained, optimizer = shape.adapter * lora.r if lora else shape.weights, config["optimizer"]
+            trained, optimizer = shape.adapter * lora.r if lora else shape.trained, config["optimizer"]
             states = 2 if "adam" in optimizer["type"].lower() else int(optimizer["type"] != "SGD")
             has_master = self._stage > 0 or self._size < 4
             self.held["optimizer"] += share(trained * 4 * (states + has_master), 1, "optimizer")

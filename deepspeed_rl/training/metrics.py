@@ -10,7 +10,6 @@ import numpy as np
 
 from ..experience import Experience, episode_reward
 from ..model.vocabulary import Vocabulary
-from ..settings import EvalSettings
 from ..workflows.results import mean_metrics
 from .collector import Group
 from .compact import expand
@@ -25,11 +24,11 @@ def _mean_reward(groups: Sequence[Group]) -> float:
     return statistics.fmean([r for r in map(episode_reward, _episodes(groups)) if r is not None] or [math.nan])
 
 
-def _timeouts(groups: Sequence[Group]) -> int:
+def timeouts(groups: Sequence[Group]) -> int:
     return sum(episode[-1].info.get("timeouts", 0) for episode in _episodes(groups))
 
 
-def _own_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
+def own_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
     means = mean_metrics(experience.metrics for episode in _episodes(groups) for experience in episode)
     return {key if prefix == "episode/" and key.startswith("reward/") else prefix + key: v for key, v in means.items()}
 
@@ -39,7 +38,7 @@ def _by_source(groups: Sequence[Group], sources: Sequence[Source]) -> dict[str, 
     for index, source in enumerate(sources):
         if source.name and (own := [group for group in groups if group.source == index]):
             name = f"source/{source.name}/"
-            metrics |= _own_metrics(own, name) | {f"{name}reward": _mean_reward(own), f"{name}groups": len(own)}
+            metrics |= own_metrics(own, name) | {f"{name}reward": _mean_reward(own), f"{name}groups": len(own)}
     return metrics
 
 
@@ -54,42 +53,13 @@ def step_metrics(
         "response/length": statistics.fmean(sum(len(e.logprobs) for e in episode) for episode in episodes),
         "response/truncated": statistics.fmean(episode[-1].finish_reason == "length" for episode in episodes),
         "staleness/max": version - oldest,
-        "reward/timeouts": _timeouts([*groups, *dropped]),
+        "reward/timeouts": timeouts([*groups, *dropped]),
         "tasks/too_long": sum(len(source.table.overlong) for source in sources if source.table),
         "tasks/failed": sum(not group.status.ok for group in dropped),
         "tasks/filtered": sum(group.status.ok for group in dropped),
-        **_own_metrics([*groups, *dropped], "episode/"),
+        **own_metrics([*groups, *dropped], "episode/"),
         **_by_source(groups, sources),
     }
-
-
-def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of these samples, drawn without replacement, hold one that has passed."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
-
-
-def _scores(groups: Sequence[Group], prefix: str, settings: EvalSettings) -> dict[str, float]:
-    samples, metrics = settings.sampling.n_samples_per_prompt, _own_metrics(groups, prefix)
-    rewards = [[r for r in map(episode_reward, group.episodes) if r is not None] for group in groups]
-    passed = [sum(r >= settings.pass_reward - 1e-9 for r in each) for each in rewards if each]
-    for k in sorted({samples, *(2**i for i in range(samples.bit_length()))}) if samples > 1 and passed else ():
-        metrics[f"{prefix}pass@{k}"] = statistics.fmean(pass_at(k, samples, count) for count in passed)
-    return metrics | {f"{prefix}reward": _mean_reward(groups)}
-
-
-def eval_metrics(groups: Sequence[Group], sources: Sequence[Source], settings: EvalSettings) -> dict[str, float]:
-    """`groups` are in the order of the sources and their sets."""
-    failed, rest = sum(not group.status.ok for group in groups), iter(groups)
-    metrics = _scores(groups, "eval/", settings) | {"eval/failed": failed, "eval/timeouts": _timeouts(groups)}
-    parts: dict[str, list[Group]] = {}
-    for source in sources:
-        for name, tasks in source.eval_sets.items():
-            own = list(itertools.islice(rest, len(tasks)))
-            for part in dict.fromkeys(filter(None, (source.name, f"{source.name}/{name}".strip("/")))):
-                parts.setdefault(part, []).extend(own)
-    for part, own in parts.items():
-        metrics |= _scores(own, f"eval/{part}/", settings) | {f"eval/{part}/groups": len(own)}
-    return metrics
 
 
 def _turns(e: Experience, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:

@@ -43,7 +43,7 @@ def start_rollouts(
     for name, settings in rl.auxiliary_models.items():
         if not settings.base_url:
             path = job.model_path(settings.model)
-            guest = load_model(path, dtype_of(job.deepspeed)).to(job.device)
+            guest = load_model(path, dtype_of(job.deepspeed), rl.strict_load).model.to(job.device)
             config = RolloutConfig(use_graph_capture=rl.rollout.use_graph_capture, kv_cache_tokens=AUXILIARY_CACHE)
             auxiliary[name] = EngineServer(build_rollout(config, guest, load_tokenizer(path)), server)
     options: dict[str, Any] = {"sampling": rl.sampling, "timeout": rl.timeout, "auxiliary_models": auxiliary}

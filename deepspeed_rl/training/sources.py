@@ -1,5 +1,6 @@
 """Where tasks come from: data sets and environments, each with its workflow and its reward."""
 
+import importlib.util
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,9 @@ from ..experience import Task
 from ..model.limits import ModelLimits
 from ..model.vocabulary import Vocabulary
 from ..plugins import load_object
+from ..rewards.answers import is_latex
 from ..rewards.reward import Reward, RewardContext
+from ..rewards.self_test import TRIED_ANSWERS, try_on_own_answers
 from ..seeds import derive_seed
 from ..settings import Settings, TaskSettings
 from ..workflows.environment import EnvSettings, EnvWorkflow, env_maker
@@ -44,6 +47,7 @@ class Context:
     vocabulary: Vocabulary
     limits: ModelLimits
     rewards: RewardContext
+    earlier: Mapping[str, Any]  # the identity of the run that is being resumed, if any
 
 
 class Source:
@@ -53,6 +57,7 @@ class Source:
         self, name: str, weight: float, settings: TaskSettings, key: str, given: Given, context: Context
     ) -> None:
         self.name, self.weight, self.settings, self._key, self._context = name, weight, settings, key, context
+        self.title, self.reward_note = f"source {name!r}" if name else "this run", ""
         self.workflow, self.workflow_args = self._workflow(given), settings.workflow_args
         needs_data = self.workflow is None or isinstance(self.workflow, ToolUse)
         data = settings.data.train if given.data is None else given.data
@@ -77,7 +82,8 @@ class Source:
 
         tables = [table for table in (self.table, *held_out.values()) if table]
         if tables and not self.reward_spec and needs_data and rl.algorithm.advantage != "teacher":
-            self.reward_spec = _default_reward(tables[0])
+            self.reward_spec, why = _default_reward(tables[0], context.earlier.get(f"the rewards of {self.title}"))
+            self.reward_note = f", chosen {why}"
         self.reward = Reward(self.reward_spec, context.rewards) if self.reward_spec else None
         for table in tables:
             self._check_against_reward(table)
@@ -164,15 +170,21 @@ class Source:
                 )
             if scorer.check_answer:
                 table.check_answers(scorer.check_answer)
+                try_on_own_answers(scorer.name, table.some_answers(TRIED_ANSWERS), self._context.vocabulary)
         if self.reward and table.unanswered:
             first = table.source(table.unanswered[0])
             warn_once(f"{len(table.unanswered)} rows have no answer, so the reward gets None. The first is {first}.")
 
 
-def _default_reward(table: TaskTable) -> str:
-    """`last_number` would take \\frac{1}{2} for 2."""
-    finals = ((answer if isinstance(answer, str) else answer[0]).rpartition("####")[2] for answer in table.answers)
-    return "boxed" if any("\\" in final for final in finals) else "last_number"
+def _default_reward(table: TaskTable, earlier: list[str] | None) -> tuple[str, str]:
+    """A name, and why. `last_number` would take \\frac{1}{2} for 2."""
+    if not any(is_latex(answer if isinstance(answer, str) else answer[0]) for answer in table.answers):
+        return "last_number", "since no answer is in LaTeX"
+    if earlier and earlier in (["boxed"], ["math"]):
+        return earlier[0], "since the run began with it"
+    if importlib.util.find_spec("math_verify"):
+        return "math", "since some answers are in LaTeX"
+    return "boxed", "since some answers are in LaTeX. It compares text; with pip install '.[math]', values are compared"
 
 
 def _check_arguments(function: Any, first: list[Any], arguments: dict[str, Any], key: str) -> None:

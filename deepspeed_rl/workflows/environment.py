@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..data.control import escape, is_rendered
 from ..errors import InputError, warn_once
 from ..experience import Experience, Task
 from ..plugins import is_import_path, load_object
@@ -76,6 +77,7 @@ class EnvWorkflow(Workflow):
         is_chat = settings.apply_chat_template
         if is_chat is None:
             is_chat = bool(model.tokenizer.chat_template) and not any("chat" in name for name in settings.wrappers)
+        is_framed = not is_chat and is_rendered(self._template, model.tokenizer)  # so observations are only text
         start = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
         messages, shortened = list(start), False
         async with self.pool.borrow(model.clock) as instance:
@@ -86,6 +88,8 @@ class EnvWorkflow(Workflow):
                 shortened |= len(text) < len(observation)
                 if self._adds_hints and isinstance(info, dict):
                     text = "\n".join(filter(None, (info.get("prefix"), text, info.get("suffix"))))
+                if is_framed:
+                    text = escape(text, model.tokenizer)
                 if turn == 0 or not self._history:
                     messages, text = list(start), self._template.replace(PLACEHOLDER, text)
                 messages.append({"role": "user", "content": text})

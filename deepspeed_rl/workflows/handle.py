@@ -11,13 +11,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..data.chats import Message, ends_in_a_begun_turn, text_of
+from ..data.control import escape
 from ..data.prompts import render
 from ..experience import Experience
 from ..model.vocabulary import Vocabulary
 from ..rollout.base import Completion, SamplingConfig
 from ..rollout.server import Service, Watcher
 from ..seeds import derive_seed, turn_seed
-from .tool_calls import Message, ToolCall, read_tool_calls, render_chat
+from .tool_calls import ToolCall, read_tool_calls
 from .transcript import Transcript
 
 if TYPE_CHECKING:
@@ -90,6 +92,8 @@ class ModelHandle:
         self.outgrew_context = self.is_closed = False
         self._transcript, self._calls = Transcript(self.tokenizer), itertools.count(1)
         self._in_flight: set[Future[Any]] = set()
+        self._replies: set[str] = set()
+        self._begun: set[tuple[int, str]] = set()  # the place and the text of each turn that was continued
         self._written: dict[str, str] = {}  # a tool call's id to the reply that it was read from
 
     @property
@@ -112,8 +116,16 @@ class ModelHandle:
         self, messages: list[Message], *, tools: list[Message] | None = None, max_new_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:  # fmt: skip
-        """`tools` are JSON schemas, in OpenAI's form."""
-        return await self.answer(messages, tools, self.narrowed(max_new_tokens, stop))
+        """`tools` are JSON schemas, in OpenAI's form. A last turn that someone began for the model is continued."""
+        last = text_of(messages[-1].get("content")) if ends_in_a_begun_turn(messages) else None
+        is_wanted = self._template_args.get(
+            "continue_final_message", not self._template_args.get("add_generation_prompt")
+        )
+        if last is not None and is_wanted and last not in self._replies:
+            self._begun.add((len(messages) - 1, last))
+        reply = await self.answer(messages, tools, self.narrowed(max_new_tokens, stop))
+        self._replies.add(reply.message["content"])
+        return reply
 
     async def logprobs(self, tokens: str | Sequence[int]) -> list[float]:
         """Of every token but the first, at the sampling temperature. Nothing is recorded."""
@@ -186,7 +198,8 @@ class ModelHandle:
         text = vocabulary.text(completion.generated_ids[:body])
         eos = vocabulary.text(completion.generated_ids[body:], special_tokens=True)
         if isinstance(prompt, str):
-            self._transcript.remember(completion, sequence.tokens, prompt, text, eos)
+            for spelling in dict.fromkeys((text, escape(text, self.tokenizer, "assistant"))):  # raw, and in a chat
+                self._transcript.remember(completion, sequence.tokens, prompt, spelling, eos)
         return Reply(text, completion, {"role": "assistant", "content": text}, eos)
 
     async def take_turn(
@@ -220,8 +233,23 @@ class ModelHandle:
             return message if text is None else {"role": "assistant", "content": text}
 
         versions = [messages, list(map(as_written, messages))] if self._written else [messages]
-        texts = [render_chat(version, tools, self.tokenizer, self._template_args) for version in versions]
+        options = self._template_args | ({"tools": tools} if tools else {})
+        options["continue_final_message"] = self._is_begun(messages, len(messages) - 1)
+        texts = [render(self._joined(each), self.tokenizer, "The conversation", options) for each in versions]
         return max(texts, key=lambda text: self._transcript.known_prefix(text)[0])
+
+    def _is_begun(self, messages: list[Message], place: int) -> bool:
+        is_turn = bool(self._begun) and ends_in_a_begun_turn(messages[: place + 1])
+        return is_turn and (place, text_of(messages[place].get("content"))) in self._begun
+
+    def _joined(self, messages: list[Message]) -> list[Message]:
+        """A begun turn and the reply that continued it are one."""
+        joined: list[Message] = []
+        for place, message in enumerate(messages):
+            if message["role"] == "assistant" and self._is_begun(messages, place - 1):
+                message = message | {"content": text_of(joined.pop()["content"]) + text_of(message.get("content"))}
+            joined.append(message)
+        return joined
 
     async def _wait(self, start: Callable[[], Any]) -> Any:
         if self.is_closed:

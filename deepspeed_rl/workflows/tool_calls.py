@@ -1,47 +1,16 @@
-"""Offers tools in a chat, and reads the calls out of a reply."""
+"""Reads the tool calls out of a reply."""
 
 import json
 import re
 from typing import Any, NamedTuple
 
-from ..data.prompts import render
-from ..errors import warn_once
-
-Message = dict[str, Any]
-
-# For a template that knows no tools. The tags are those of Hermes and Qwen, which most models have seen.
-INSTRUCTIONS = (
-    "You can call these tools:\n{tools}\n"
-    'To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
-)
+from ..data.chats import Message
 
 
 class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
     error: str | None = None  # why the call could not be read
-
-
-def render_chat(messages: list[Message], tools: list[Message] | None, tokenizer: Any, options: dict[str, Any]) -> str:
-    if tools and "tools" not in str(tokenizer.chat_template):
-        messages, tools = _as_plain_messages(messages, tools), None
-        warn_once("The chat template knows no tools, so as a fallback they are described in the system message.")
-    return render(messages, tokenizer, "The conversation", **options, **({"tools": tools} if tools else {}))
-
-
-def _as_plain_messages(messages: list[Message], tools: list[Message]) -> list[Message]:
-    system = INSTRUCTIONS.format(tools="\n".join(json.dumps(tool.get("function", tool)) for tool in tools))
-    if messages[0]["role"] == "system":
-        system, messages = f"{messages[0]['content']}\n\n{system}", messages[1:]
-    plain = [{"role": "system", "content": system}]
-    for message in messages:
-        role, content = message["role"], message.get("content") or ""
-        for call in message.get("tool_calls") or ():
-            content += f"<tool_call>{json.dumps(call['function'])}</tool_call>"
-        if role == "tool":
-            role, content = "user", f"<tool_response>{content}</tool_response>"
-        plain.append({"role": role, "content": content})
-    return plain
 
 
 def read_tool_calls(text: str, raw_text: str, tools: list[Message]) -> tuple[str, list[ToolCall]]:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from ..data.prompts import encode
+from ..data.prompts import encode, encode_further
 from ..experience import Experience
 from ..rollout.base import Completion
 
@@ -33,10 +33,7 @@ class Transcript:
         length, tokens = self.known_prefix(text)
         if not length:
             return encode([text], self._tokenizer)[0]
-        # SentencePiece puts a space before the start of a text, which this is not.
-        anchor = self._tokenizer.eos_token or ""
-        before, rest = self._tokenizer([anchor, anchor + text[length:]], add_special_tokens=False)["input_ids"]
-        return tokens + rest[len(before) :]
+        return tokens + encode_further(text[length:], self._tokenizer)
 
     def record(self, completion: Completion) -> Experience:
         """Extends the latest sequence or starts a new one, so that turns stay in the order in which they ended."""

@@ -1,0 +1,135 @@
+"""From messages to text, through the model's chat template. What the template would drop is an error."""
+
+import functools
+import json
+import re
+from typing import Any
+
+import jinja2
+
+from ..errors import InputError, first_line, warn_once
+from .control import escape
+
+Message = dict[str, Any]
+
+# For a template that knows no tools. The tags are those of Hermes and Qwen, which most models have seen.
+INSTRUCTIONS = (
+    "You can call these tools:\n{tools}\n"
+    'To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
+)
+_OWN_OPTIONS = ("tools", "add_generation_prompt", "continue_final_message", "chat_template", "documents")
+
+
+def text_of(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content or ())
+
+
+def ends_in_a_begun_turn(messages: list[Message]) -> bool:
+    last = messages[-1] if messages else {}
+    return last.get("role") == "assistant" and not last.get("tool_calls")
+
+
+def render_chat(messages: list[Message], tokenizer: Any, source: str, options: dict[str, Any]) -> str:
+    """`options` are keywords of the template, `tools` among them. The result may hold `control.BREAK`."""
+    if not tokenizer.chat_template:
+        raise InputError(
+            f"{source} is a chat, and the model's tokenizer has no chat template. "
+            "Use an instruction-tuned model, or plain strings without rl.data.apply_chat_template."
+        )
+    template = str(options.get("chat_template") or tokenizer.chat_template)
+    options = {"add_generation_prompt": not options.get("continue_final_message")} | options
+    for key in options:
+        if key not in _OWN_OPTIONS and key not in template:
+            warn_once(f"The chat template never reads {key!r}, so that argument has no effect.")
+    messages = [_escaped(message, tokenizer, source) for message in messages]
+    if tools := escape(options.pop("tools", None), tokenizer):
+        if "tools" in template:
+            options["tools"] = tools
+        else:
+            warn_once("The chat template knows no tools, so as a fallback they are described in the system message.")
+            messages = _with_tools_as_text(messages, tools)
+    try:
+        shape = tuple((m["role"], _form(m.get("content")), bool(m.get("tool_calls"))) for m in messages)
+        form = _surviving_form(tokenizer, template, shape, json.dumps(options, default=str))
+        messages = [_in_form(message, form) for message in messages]
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    except _Dropped as dropped:
+        raise InputError(f"{source}: the model's chat template leaves out {dropped}.") from None
+    except (jinja2.TemplateError, TypeError, ValueError, KeyError) as error:
+        raise InputError(f"{source}: the model's chat template refuses these messages: {first_line(error)}") from None
+
+
+def _escaped(message: Message, tokenizer: Any, source: str) -> Message:
+    content = message.get("content")
+    if isinstance(content, list):
+        for part in content:
+            if not isinstance(part, dict) or part.get("type", "text") != "text" or "text" not in part:
+                kind = part.get("type") or next(iter(part), None) if isinstance(part, dict) else type(part).__name__
+                raise InputError(f"{source} has content of the type {kind!r}. Only text can be trained on.")
+        if len(content) > 1 and escape(text_of(content), tokenizer, "tool") != text_of(content):
+            message = message | {"content": text_of(content)}  # a token's spelling may span two parts
+    return escape(message, tokenizer, message.get("role", ""))
+
+
+def _with_tools_as_text(messages: list[Message], tools: list[Message]) -> list[Message]:
+    system = INSTRUCTIONS.format(tools="\n".join(_as_json(tool.get("function", tool)) for tool in tools))
+    if messages[0]["role"] == "system":
+        system, messages = f"{text_of(messages[0]['content'])}\n\n{system}", messages[1:]
+    plain = [{"role": "system", "content": system}]
+    for message in messages:
+        role, content = message["role"], text_of(message.get("content"))
+        for call in message.get("tool_calls") or ():
+            content += f"<tool_call>{_as_json(call['function'])}</tool_call>"
+        if role == "tool":
+            role, content = "user", f"<tool_response>{content}</tool_response>"
+        plain.append({"role": role, "content": content})
+    return plain
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+class _Dropped(Exception):
+    pass
+
+
+def _form(content: Any) -> str:
+    """A text, a list of one or of several parts, or nothing."""
+    return "" if not content else "text" if isinstance(content, str) else "part" if len(content) == 1 else "parts"
+
+
+def _in_form(message: Message, form: str) -> Message:
+    if form == "as given" or not message.get("content"):
+        return message
+    text = text_of(message["content"])
+    return message | {"content": text if form == "text" else [{"type": "text", "text": text}]}
+
+
+@functools.lru_cache(maxsize=1024)
+def _surviving_form(tokenizer: Any, _template: str, shape: tuple[tuple[str, str, bool], ...], options: str) -> str:
+    """Renders a chat of this shape with a mark for each text. Some templates read only strings, some only parts."""
+    messages, marks = [], dict[str, str]()
+    for index, (role, form, has_calls) in enumerate(shape):
+        own = [f"mark{index}x{part}x" for part in range(2 if form == "parts" else int(bool(form)))]
+        content = "".join(own) if form in ("", "text") else [{"type": "text", "text": mark} for mark in own]
+        message: Message = {"role": role, "content": content}
+        if has_calls:
+            message["tool_calls"] = [{"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}]
+        else:  # beside a call, some templates mean to show no text
+            marks |= dict.fromkeys(own, f"message {index + 1}, whose role is {role!r}")
+        messages.append(message | ({"tool_call_id": "a" * 9, "name": "f"} if role == "tool" else {}))
+    dropped = None
+    for form in "as given", "text", "parts":
+        try:
+            given = [_in_form(message, form) for message in messages]
+            text = tokenizer.apply_chat_template(given, tokenize=False, **json.loads(options))
+        except Exception:
+            continue
+        missing = [place for mark, place in marks.items() if mark not in text]
+        if not missing and not re.search(r"""["']text["']: ["']mark""", text):  # which is a list, printed
+            return form
+        dropped = next(iter(missing), dropped)
+    if dropped:
+        raise _Dropped(dropped)
+    return "as given"  # the real messages will show what the template refuses
