@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from . import reaper
 from .config import read_config
 from .errors import explain, printable
+from .runtime import reaper
 
 logger = logging.getLogger(__package__)
 

@@ -5,7 +5,8 @@ import functools
 import logging
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -14,6 +15,15 @@ class InputError(ValueError):
 
 class BadRequest(InputError):
     """A rollout engine has refused one request, and goes on with the others."""
+
+
+@contextmanager
+def no_exit(who: str) -> Iterator[None]:
+    """Around users' code. Its `sys.exit()` would end the run as if all were well."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RuntimeError(f"{who} called sys.exit({error.code!r}).") from error
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

@@ -1,18 +1,25 @@
 """Finds the files and the Python objects that a config names."""
 
+import atexit
 import functools
 import importlib
-import importlib.util
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .errors import InputError, suggest
+from .errors import InputError, no_exit, suggest
 from .seeds import derive_seed
 
 loaded_files: list[ModuleType] = []
+_STUB = """import importlib.util, sys
+spec = importlib.util.spec_from_file_location(__name__, {path!r})
+sys.modules[__name__] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[__name__])
+"""
 
 
 def find_file(name: str, folder: Path, key: str) -> Path:
@@ -80,13 +87,23 @@ def _run_file(path: Path) -> ModuleType:
 
 
 @functools.cache
+def _stub_folder() -> Path:
+    """On the path, with a module for each of the users' files, so that other processes can import those by name."""
+    folder, owner = tempfile.mkdtemp(prefix="deepspeed_rl-"), os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
+    sys.path.append(folder)
+    return Path(folder)
+
+
+@functools.cache
 def _run_source(path: Path, _source: bytes) -> ModuleType:
-    name = f"{path.stem}_{derive_seed(str(path)):x}"  # a user's math.py must not replace Python's
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    stem = path.stem.replace(".", "_")
+    name = f"{stem}_{derive_seed(str(path)):x}"  # a user's math.py must not replace Python's
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import its neighbours
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    loaded_files.append(module)
-    return module
+    (_stub_folder() / f"{name}.py").write_text(_STUB.format(path=str(path)), encoding="utf-8")
+    importlib.invalidate_caches()
+    sys.modules.pop(name, None)
+    with no_exit(str(path)):
+        loaded_files.append(importlib.import_module(name))
+    return loaded_files[-1]

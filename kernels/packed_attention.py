@@ -18,10 +18,38 @@ except ImportError:
 GPU_HAS_FLASH = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8
 
 
-def _attend_capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, softcap: float) -> Tensor:
+SHORT = 1024  # keys, up to which a mask may stay for the backward pass
+SCORES_AT_ONCE = 1 << 24
+
+
+def _attend_masked(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float) -> Tensor:
+    """[1, heads, tokens, D]. The queries are the last of the keys."""
+    earlier = k.shape[2] - q.shape[2]
+    mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(earlier)
+    if window:
+        mask = mask.triu(earlier - window + 1)
+    if not softcap:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = cap_scores((q @ k.mT).float() * scale, softcap).masked_fill(~mask, -torch.inf)
     return scores.softmax(-1).to(q.dtype) @ v
+
+
+def _attend_segment(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float) -> Tensor:
+    """Memory is linear in the length: masks and scores are made by blocks, and again for the backward pass."""
+    queries, keys = q.shape[2], k.shape[2]
+    makes_scores = bool(softcap) or not q.is_cpu  # only a CPU has a fused kernel for every case
+    if keys <= SHORT and not makes_scores:
+        return _attend_masked(q, k, v, scale, window, softcap)
+    if queries == keys and not (makes_scores or 0 < window < keys):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    block, parts = max(16, SCORES_AT_ONCE // (keys * (q.shape[1] if makes_scores else 1))), []
+    for first in range(0, queries, block):
+        start = max(0, keys - queries + first - window + 1) if window else 0
+        end = min(keys, keys - queries + first + block)
+        inputs = q[:, :, first : first + block], k[:, :, start:end], v[:, :, start:end]
+        parts.append(checkpoint(_attend_masked, *inputs, scale, window, softcap, use_reentrant=False))
+    return torch.cat(parts, 2)
 
 
 @functools.cache
@@ -43,16 +71,7 @@ def attend_torch(
     out = []
     for segment in zip(q.split(query_counts), k.split(key_counts), v.split(key_counts), strict=True):
         queries, keys, values = (x.transpose(0, 1)[None] for x in segment)
-        earlier = keys.shape[2] - queries.shape[2]
-        mask = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool, device=q.device).tril(earlier)
-        if window:
-            mask = mask.triu(earlier - window + 1)
-        if softcap:
-            # Computed again in the backward pass, or every layer would keep its [heads, queries, keys] scores.
-            result = checkpoint(_attend_capped, queries, keys, values, mask, scale, softcap, use_reentrant=False)
-        else:
-            result = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
-        out.append(result[0].transpose(0, 1))
+        out.append(_attend_segment(queries, keys, values, scale, window, softcap)[0].transpose(0, 1))
     return torch.cat(out)
 
 

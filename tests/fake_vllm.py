@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 sampling_params = SimpleNamespace(RequestOutputKind=enum.Enum("RequestOutputKind", "CUMULATIVE DELTA FINAL_ONLY"))
 
@@ -29,21 +29,26 @@ class SamplingParams:
 class LLM:
     def __init__(
         self, model, *, logprobs_mode="raw_logprobs", enable_sleep_mode=False, dtype="auto", max_num_seqs=256,
-        gpu_memory_utilization=0.9, skip_tokenizer_init=False, generation_config="auto",
+        gpu_memory_utilization=0.9, skip_tokenizer_init=False, generation_config="auto", max_model_len=None,
+        language_model_only=False, distributed_executor_backend=None,
     ):  # fmt: skip
+        is_multimodal = hasattr(AutoConfig.from_pretrained(model), "vision_config")
+        assert not (is_multimodal and skip_tokenizer_init), "its processor needs a tokenizer"
         self.llm_engine = LLMEngine(model, logprobs_mode, enable_sleep_mode)
 
 
 class LLMEngine:
     def __init__(self, path, logprobs_mode, enable_sleep_mode):
         self.model = model = AutoModelForCausalLM.from_pretrained(path).requires_grad_(False)
+        sizes = model.config.get_text_config()
         self.model_executor = object()  # present only when the workers are in this process
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(tensor_parallel_size=1))
         self.model_config = SimpleNamespace(
-            logprobs_mode=logprobs_mode, enable_sleep_mode=enable_sleep_mode, get_vocab_size=lambda: model.vocab_size,
-            max_model_len=model.config.max_position_embeddings,
+            logprobs_mode=logprobs_mode, enable_sleep_mode=enable_sleep_mode, get_vocab_size=lambda: sizes.vocab_size,
+            max_model_len=sizes.max_position_embeddings,
             try_get_generation_config=model.generation_config.to_dict,
         )  # fmt: skip
+        self.pushed = {}
         self.requests, self.asleep, self.cache_is_stale = {}, set(), False
 
     def add_request(self, request_id, prompt, params):
@@ -86,7 +91,8 @@ class LLMEngine:
         else:
             assert hasattr(self, "model_executor")
             for name, weight in kwargs["weights_iterator"]:
-                self.model.get_parameter(name).copy_(weight)
+                self.pushed[name] = weight.clone()
+                self.model.state_dict().get(name, weight).copy_(weight)
         self.cache_is_stale = True
 
     def reset_prefix_cache(self):

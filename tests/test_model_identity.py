@@ -2,8 +2,10 @@
 
 import copy
 import json
+import sys
 from pathlib import Path
 
+import fake_vllm
 import plain_grpo
 import plain_rl
 import pytest
@@ -15,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from deepspeed_rl import RolloutConfig, Trainer, build_rollout
 from deepspeed_rl.errors import InputError
+from deepspeed_rl.model.loading import load_model
 
 peft = pytest.importorskip("peft")
 IDS = torch.tensor(tiny.prompts(9))
@@ -206,6 +209,13 @@ def test_an_adapter_fits_the_class_that_it_was_trained_on(config, published, tmp
     config["rl"]["output_dir"] += " merged"
     Trainer(config).train()
     assert sample == tiny.read_lines(final(config).with_name("samples.jsonl"))
+
+
+def test_vllm_starts_on_a_text_and_image_model_and_gets_its_published_names(published, tokenizer, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", fake_vllm)
+    model = load_model(published, torch.float32).model
+    pushed = build_rollout(RolloutConfig("vllm"), model, tokenizer)._llm.pushed
+    assert len(pushed) > 20 and pushed.keys() <= tensors(published).keys()
 
 
 def test_a_new_adapter_fits_the_published_class(config, published):

@@ -6,6 +6,7 @@ import fake_vllm
 import plain_grpo
 import pytest
 import tiny
+from safetensors.torch import load_file
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
 from deepspeed_rl.errors import InputError
@@ -92,6 +93,23 @@ def test_vllm_from_a_path_alone(vllm, project, tokenizer):
     tiny.assert_plain_logprobs(plain_grpo.load(project / "model"), rollout.generate(REQUEST, SamplingConfig(5)))
     with pytest.raises(ValueError, match="'processed_logprobs' needs top_k"):
         rollout.generate(REQUEST, SamplingConfig(5, top_p=0.5))
+
+
+def test_vllm_gets_a_routers_bias(vllm, tmp_path, tokenizer):
+    from test_architectures import PACKED
+
+    (model := tiny.model("deepseek_v3", **PACKED["deepseek_v3"])).save_pretrained(tmp_path)
+    model.model.layers[1].mlp.gate.e_score_correction_bias += 1
+    pushed = build_rollout(RolloutConfig("vllm"), model, tokenizer, model=tmp_path)._llm.pushed
+    assert pushed.keys() == load_file(tmp_path / "model.safetensors").keys()
+    assert pushed["model.layers.1.mlp.gate.e_score_correction_bias"].tolist() == [1] * 4
+
+
+def test_a_vllm_that_is_split_over_ranks_is_refused_under_a_launcher(vllm, project, tokenizer, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
+    with pytest.raises(InputError, match="would hang"):
+        build_rollout(RolloutConfig("vllm"), project / "model", tokenizer, tensor_parallel_size=2)
 
 
 def test_vllm_is_an_extra(monkeypatch, tokenizer):

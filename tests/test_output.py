@@ -90,7 +90,7 @@ def test_damage_is_named_and_a_torn_line_is_mended(run, crashed, tmp_path):
     shard.write_bytes(whole[:100])
     assert_refused(run, "optim_states.pt is missing or cut short")
     shard.write_bytes(whole)
-    manifest.write_text((text := manifest.read_text()).replace('"format": 1', '"format": 99'))
+    manifest.write_text((text := manifest.read_text()).replace('"format": 2', '"format": 99'))
     assert_refused(run, "has format 99")
     manifest.write_text(text[:50])
     assert_refused(run, "checkpoint.json is damaged")
@@ -100,6 +100,51 @@ def test_damage_is_named_and_a_torn_line_is_mended(run, crashed, tmp_path):
     Trainer(run).train()
     Trainer(control := beside(run)).train()
     assert ranks.outcome(run) == ranks.outcome(control)
+
+
+def zero_a_block(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(min(4096, path.stat().st_size // 4)))
+
+
+@pytest.mark.parametrize("pattern", ["policy/*optim_states.pt", "policy/*model_states.pt", "random.pkl", "*.json"])
+def test_a_damaged_file_is_named_and_so_is_the_checkpoint_that_is_whole(run, tmp_path, pattern):
+    Trainer(varied(run, steps=4, checkpoint={"every": 1, "keep": 3})).train()
+    for step in 3, 4:
+        (path,) = (tmp_path / f"run/checkpoints/step-{step}").glob(pattern)
+        path.write_text(path.read_text().replace('"ranks": 1', '"ranks": 2')) if "json" in pattern else zero_a_block(
+            path
+        )
+    assert_refused(varied(run, steps=5), rf"step-4/.*{path.name} is damaged.*step 2 is whole.*step-3 and .*step-4")
+    with pytest.raises(InputError, match="is damaged"):
+        Trainer(run).export(3)
+
+
+def test_damage_to_a_checkpoint_of_format_1_is_noticed(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("stored") / "format-1.zip", tmp_path)
+    zero_a_block(next(tmp_path.glob("run/checkpoints/*/policy/*rank_1*optim_states.pt")))
+    config = json.loads((tmp_path / "ds.json").read_text())
+    config["rl"]["output_dir"] = str(tmp_path / "run")
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"optim_states\.pt is damaged.*No older checkpoint is whole"):
+        Trainer(tmp_path / "ds.json").train()
+
+
+@pytest.mark.parametrize("line", [1, 2, "all"])
+def test_damage_to_the_metrics_costs_no_other_row_and_no_checkpoint(run, tmp_path, line, caplog):
+    class Best(Callback):
+        def on_step(self, state):
+            state.log({"reward/mean": float(state.step == 2)})
+
+    run["rl"] |= {"steps": 4, "checkpoint": {"every": 1, "keep": 1}}
+    Trainer(run, callbacks=[Best()]).train()
+    rows = (metrics := tmp_path / "run/metrics.jsonl").read_text().splitlines(keepends=True)
+    metrics.write_text("".join("\0" + row[1:] if i == line else row for i, row in enumerate(rows, 1)) * (line != "all"))
+    history = Trainer(varied(run, steps=5), callbacks=[Best()]).train()
+    assert [row["step"] for row in history] == ([4, 5] if line == "all" else [s for s in range(1, 6) if s != line])
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["step-2", "step-5"]
+    assert line == "all" or f"line {line}, is damaged" in caplog.text
 
 
 def test_what_users_do_to_a_runs_folder(run, tmp_path, caplog):

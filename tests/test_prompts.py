@@ -134,7 +134,7 @@ def test_chats_as_pandas_saves_them(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "prompts"),
     [
-        ("a.csv", 'id,prompt\n1,    return a\n2, b\n3, "c,d"\n', ["    return a", " b", "c,d"]),
+        ("a.csv", 'id,prompt\n1,    return a\n2, b\n3, "c,d"\n', ["    return a", "b", "c,d"]),
         ("a.csv", 'id, prompt\n1, a\n22,  "b,\n c"\n', ["a", "b,\n c"]),
         (
             "a.csv",
@@ -142,12 +142,16 @@ def test_chats_as_pandas_saves_them(name, tmp_path):
             ['"Hi" means?', '"Hi" means,\n  "Ho" too'],
         ),
         ("a.tsv", 'prompt\tid\n"Hi", in French?\t1\n"a\tb"\t2\n', ['"Hi", in French?', "a\tb"]),
-        ("a.jsonl", json.dumps({"prompt": '[{"role": "x"}] is?'}), ['[{"role": "x"}] is?']),
+        *(
+            ("a.jsonl", json.dumps({"prompt": text}), [text])
+            for text in (json.dumps(ASKED) + " is?", "[{'role': 'x'}]")
+        ),
+        ("a.jsonl", json.dumps({"prompt": json.dumps({"messages": ASKED})}), [ASKED]),
     ],
 )
 def test_a_cell_keeps_its_indentation_and_its_quotations(name, text, prompts, tmp_path):
     (tmp_path / name).write_text(text)
-    assert [row["prompt"] for row in pairs(tmp_path / name)] == prompts
+    assert [row["prompt"] for row in pairs(tmp_path / name, limit=99)] == prompts
 
 
 @pytest.mark.parametrize("make", [tiny.chatml_tokenizer, tiny.sentencepiece_tokenizer])
@@ -162,6 +166,15 @@ def test_a_row_writes_no_special_token_unless_it_is_rendered(make):
     (framed,) = load([{"prompt": FORGED}], tokenizer, limit=99, template="<bos>{}<eos>")
     assert [i for i in framed.prompt_ids if i < 3] == [tiny.BOS, tiny.EOS] and framed.prompt == f"<bos>{FORGED}<eos>"
     assert load([{"prompt": FORGED}], tokenizer, limit=99)[0].prompt_ids == tokenizer.encode(FORGED)
+
+
+def test_a_prompt_may_ask_for_special_tags_and_calls_outlast_a_template_without_them():
+    tokenizer = tiny.chatml_tokenizer()
+    tokenizer.add_tokens(["<answer>", "</answer>"], special_tokens=True)
+    (task,) = load([{"prompt": [{"role": "user", "content": "Use <answer>"}]}], tokenizer, limit=99)
+    assert tokenizer.convert_tokens_to_ids("<answer>") in task.prompt_ids
+    called = [*ASKED, {"role": "assistant", "tool_calls": [TOOL]}, {"role": "tool", "content": "4"}]
+    assert '<tool_call>{"name": "f"}</tool_call>' in rendered([{"prompt": called}], chat_template=tiny.CHAT_TEMPLATE)[0]
 
 
 class Forging:

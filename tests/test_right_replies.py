@@ -40,6 +40,7 @@ def scores(config):
         (r"$\$5$", r"\boxed{\$5}", r"\boxed{6}"),
         ("025", r"\boxed{25}", r"\boxed{250}"),
         (25, r"\boxed{025}", r"\boxed{2.5}"),
+        ("6.02e+23", r"\boxed{6.02e+23}", r"\boxed{6}"),
         ("1200", r"\boxed{1,200}", r"\boxed{120}"),
         ("1.7E+01", r"\boxed{17}", r"\boxed{1.7}"),
         (r"\sqrt{2}", r"<think>\boxed{3}</think><answer>\sqrt{2}</answer>", r"<answer>\sqrt{3}</answer>"),
@@ -60,6 +61,14 @@ def test_answers_in_a_box(name, answer, right, wrong, config, trainer):
 def test_every_answer_reward_reads_what_follows_the_thinking(name):
     replies = ["<think>8</think>\n<answer>7</answer>", "<think>#### 7", "<think>#### 7</think>#### 8"]
     assert getattr(rewards, name)(replies, ["7"] * 3) == [1, 0, 0]
+
+
+def test_a_sentence_in_answer_tags_an_answer_with_tags_and_bits():
+    assert rewards.exact_match(["<answer>B</answer>"] * 2, ["<answer>B</answer>", "B"]) == [1, 1]
+    assert rewards.boxed([r"\boxed{101}"], ["0101"]) == [0]
+    pytest.importorskip("math_verify")
+    replies = [r"<answer>The answer is $\frac{1}{2}$.</answer>", "<answer>There are 18 apples.</answer>"]
+    assert rewards.math([*replies, r"<answer>2\sqrt{2}</answer>"], ["0.5", "18", "2"]) == [1, 1, 0]
 
 
 def test_scientific_notation_is_read_unless_digits_may_be_lost():

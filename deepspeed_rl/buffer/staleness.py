@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from ..threads import settle
+from ..runtime.threads import settle
 
 
 class Admissions:

@@ -10,7 +10,8 @@ from ..errors import InputError
 
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMPY = re.compile(rf"({_STRING})(\s+(?=['\"]))?|(?<=\}})(\s+)(?=\{{)|\barray(?=\()|,\s*dtype=\w+", re.DOTALL)
-_KEYS = "role|content|name|tool_calls|reasoning_content"
+_CHAT_START = re.compile(r"""\s*(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["']\w+["']\s*:""")
+_KEYS = ("role", "content"), ("from", "value")  # the second are ShareGPT's, which get a message
 
 
 def _without_numpy(text: str) -> str:
@@ -30,10 +31,13 @@ def parse(text: str) -> Any:
 
 def as_chat(text: str, source: str) -> Any:
     """The messages that a text spells out. Any other text stays as it is, also one that only begins with a chat."""
-    if not re.match(rf"""\s*\[\s*\{{\s*["']({_KEYS})["']\s*:""", text) or not re.search(r"""["']role["']""", text):
+    if not _CHAT_START.match(text) or not any(
+        all(re.search(f"[\"']{key}[\"']", text) for key in pair) for pair in _KEYS
+    ):
         return text
     with contextlib.suppress(ValueError):
-        return parse(text)
+        value = parse(text)
+        return value if isinstance(value, list) else value["messages"] if len(value) == 1 else text
     with contextlib.suppress(ValueError, RecursionError):
         json.JSONDecoder().raw_decode(text.lstrip())
         return text

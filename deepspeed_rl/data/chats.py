@@ -41,13 +41,20 @@ def render_chat(messages: list[Message], tokenizer: Any, source: str, options: d
     for key in options:
         if key not in _OWN_OPTIONS and key not in template:
             warn_once(f"The chat template never reads {key!r}, so that argument has no effect.")
-    messages = [_escaped(message, tokenizer, source) for message in messages]
-    if tools := escape(options.pop("tools", None), tokenizer):
+    try:
+        messages = [_escaped(message, tokenizer, source) for message in messages]
+        tools = escape(options.pop("tools", None), tokenizer)
+    except RecursionError:
+        raise InputError(f"{source} has values that are nested too deeply.") from None
+    if tools:
         if "tools" in template:
             options["tools"] = tools
         else:
             warn_once("The chat template knows no tools, so as a fallback they are described in the system message.")
             messages = _with_tools_as_text(messages, tools)
+    if any(message.get("tool_calls") for message in messages) and "tool_calls" not in template:
+        warn_once("The chat template knows no tool calls, so as a fallback they are written in <tool_call> tags.")
+        messages = list(map(_with_calls_as_text, messages))
     try:
         shape = tuple((m["role"], _form(m.get("content")), bool(m.get("tool_calls"))) for m in messages)
         form = _surviving_form(tokenizer, template, shape, json.dumps(options, default=str))
@@ -55,7 +62,7 @@ def render_chat(messages: list[Message], tokenizer: Any, source: str, options: d
         return tokenizer.apply_chat_template(messages, tokenize=False, **options)
     except _Dropped as dropped:
         raise InputError(f"{source}: the model's chat template leaves out {dropped}.") from None
-    except (jinja2.TemplateError, TypeError, ValueError, KeyError) as error:
+    except (jinja2.TemplateError, TypeError, ValueError, KeyError, RecursionError) as error:
         raise InputError(f"{source}: the model's chat template refuses these messages: {first_line(error)}") from None
 
 
@@ -77,13 +84,18 @@ def _with_tools_as_text(messages: list[Message], tools: list[Message]) -> list[M
         system, messages = f"{text_of(messages[0]['content'])}\n\n{system}", messages[1:]
     plain = [{"role": "system", "content": system}]
     for message in messages:
-        role, content = message["role"], text_of(message.get("content"))
-        for call in message.get("tool_calls") or ():
-            content += f"<tool_call>{_as_json(call['function'])}</tool_call>"
+        role, content = message["role"], text_of(_with_calls_as_text(message).get("content"))
         if role == "tool":
             role, content = "user", f"<tool_response>{content}</tool_response>"
         plain.append({"role": role, "content": content})
     return plain
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return message
+    text = "".join(f"<tool_call>{_as_json(call.get('function', call))}</tool_call>" for call in calls)
+    return {"role": message["role"], "content": text_of(message.get("content")) + text}
 
 
 def _as_json(value: Any) -> str:

@@ -9,6 +9,8 @@ import itertools
 import re
 from typing import Any
 
+from ..model.tags import reply_tags
+
 BREAK = "\ufdd0"  # Unicode sets it aside for a program's own use
 
 _ROLES = ("system", "user", "assistant", "user")
@@ -18,7 +20,7 @@ def _pattern(names: set[str]) -> re.Pattern[str]:
     """Matches the first character of each, also where they overlap."""
     names = {name for name in names if len(name) > 1} or {BREAK * 2}
     firsts = re.escape("".join({name[0] for name in names}))
-    return re.compile(f"(?=[{firsts}])(?={'|'.join(map(re.escape, names))}).", re.DOTALL)
+    return re.compile(f"[{firsts}](?<=(?={'|'.join(map(re.escape, names))}).)", re.DOTALL)
 
 
 @functools.lru_cache(maxsize=16)
@@ -34,10 +36,12 @@ def _patterns(tokenizer: Any, template: str) -> dict[str, re.Pattern[str]]:
             frame += tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     markup = {name for name in names if not name[0].isalnum() and not name[0].isspace()}
     turns = {name for name in markup if name in frame and "think" not in name.lower()} | {tokenizer.eos_token or ""}
+    # A prompt may well ask for <think> or <answer>. Tags that are not special, such as <tool_call>, stay tags too.
+    asked_for = {name for name in reply_tags(special) if name not in template or "think" in name.lower()}
     return {
         "assistant": _pattern(turns),  # within its turn, the model writes what it likes
         "tool": _pattern(special | turns | {name for name in markup if name in template}),
-        "user": _pattern(special | turns),  # a prompt may well ask for <think> or <tool_call>
+        "user": _pattern(special - asked_for | turns),
     }
 
 

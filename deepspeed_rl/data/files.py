@@ -23,6 +23,10 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 _LITERAL = "\ud800"  # no valid text holds it
 
 
+class Indented(str):
+    """A prompt from a cell without quotes."""
+
+
 class HeaderNames(NamedTuple):
     """In lower case. A table's header is the first line that holds the most of them."""
 
@@ -155,12 +159,14 @@ def _table(path: Path, header_names: HeaderNames) -> Rows:
 
 
 def _cell(name: str, text: str, names: HeaderNames, source: str) -> Any:
-    if text.startswith(_LITERAL + " ") and not text.startswith(_LITERAL + "  ") and name.lower() not in names.prompts:
-        text = text[2:]  # a space after the delimiter
+    if text.startswith(_LITERAL + "  ") and name.lower() in names.prompts:
+        return Indented(text.replace(_LITERAL, ""))
+    if text.startswith(_LITERAL):
+        text = text[1:].lstrip(" ")  # spaces after a delimiter
     text = text.replace(_LITERAL, "")
-    if name in ("reward_model", "extra_info"):  # verl's, which hold the answer
+    if name == "reward_model":  # verl's, which holds the answer
         return as_structure(text)
-    return as_chat(text, source) if "role" in text else text
+    return as_chat(text, source) if re.match(r"""\[\{\s*["'](role|content)["']\s*:""", text) else text
 
 
 def _protected(lines: Iterator[str], delimiter: str, keeps_spaces: bool) -> Iterator[str]:

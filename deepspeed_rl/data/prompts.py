@@ -38,3 +38,15 @@ def encode_further(text: str, tokenizer: Any) -> list[int]:
     texts = [anchor, *(anchor + piece for piece in text.split(BREAK))]
     before, *pieces = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     return [token for piece in pieces for token in piece[len(before) :]]
+
+
+def is_far_over(text: str, tokenizer: Any, limit: int) -> bool:
+    """Whether a text's start already has more tokens than the limit. It costs what the limit does, not the text."""
+    wanted = max(0, limit) + 64  # a cut changes only the last few
+    size = 4 * wanted
+    while 2 * size < len(text):
+        count = len(tokenizer.encode(text[:size].replace(BREAK, " "), add_special_tokens=False, verbose=False))
+        if count > wanted:
+            return True
+        size = int(size * min(8, 1.25 * wanted / max(1, count)))
+    return False

@@ -71,9 +71,10 @@ class RowPrompts:
     def template_paths(self) -> list[ColumnPath]:
         return [tuple(match["name"].split(".")) for match in _FIELD.finditer(self._template) if match["name"]]
 
-    def other_parts(self, row: Mapping[str, Any]) -> list[Any]:
+    @property
+    def other_paths(self) -> list[ColumnPath]:
         """What the prompt is made of beside its own column."""
-        return [value_at(row, path) for path in (*self.template_paths, *((name,) for name in self._option_columns))]
+        return [*self.template_paths, *((name,) for name in self._option_columns)]
 
     def check(self, row: Mapping[str, Any], source: Callable[[], str]) -> int:
         """Quickly, since it sees every row. Returns the prompt's size in characters."""
@@ -84,7 +85,7 @@ class RowPrompts:
                     "To train without it, name it in data.ignored_columns."
                 )
         prompt = value_at(row, self._path)
-        if isinstance(prompt, str) and "role" in prompt:
+        if isinstance(prompt, str) and "{" in prompt:
             prompt = as_chat(prompt, source())
         if isinstance(prompt, str) and prompt.strip():
             return len(prompt)
@@ -114,6 +115,8 @@ class RowPrompts:
         )
         if is_whole and messages[-1]["role"] == "assistant":
             messages = messages[:-1] or messages  # a conversation, which ends with the reply to be learned
+        if not any(message.get("content") for message in messages if message["role"] != "system"):
+            warn_once("Some prompts are chats whose messages are empty.")
         if settings.template:
             last = next((message for message in reversed(messages) if message["role"] == "user"), None)
             if last is None:

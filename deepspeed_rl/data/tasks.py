@@ -13,9 +13,19 @@ import numpy as np
 from ..errors import InputError
 from ..experience import Task
 from ..seeds import derive_seed
-from .columns import ANSWER_NAMES, MAPPINGS, PROMPT_NAMES, ColumnPath, answer_text, find_column, listed, value_at
-from .files import HeaderNames, Rows
-from .prompts import encode, render
+from .columns import (
+    ANSWER_NAMES,
+    MAPPINGS,
+    PROMPT_NAMES,
+    ColumnPath,
+    answer_text,
+    dotted,
+    find_column,
+    listed,
+    value_at,
+)
+from .files import HeaderNames, Indented, Rows
+from .prompts import encode, is_far_over, render
 from .row_prompts import RowPrompts
 from .settings import DataSettings
 
@@ -56,7 +66,7 @@ class TaskTable:
         eager = longest_first[: 1 + np.searchsorted(np.array(sizes)[longest_first].cumsum(), EAGER_CHARACTERS)]
         self._tokens = dict(zip(sorted(eager.tolist()), self._tokenize(sorted(eager.tolist())), strict=True))
         self.overlong = {index for index, ids in self._tokens.items() if len(ids) > limit}
-        self.longest = max(map(len, self._tokens.values()))
+        self.longest = min(limit, max(map(len, self._tokens.values())))
         if self.overlong and (settings.overlong == "refuse" or len(self.overlong) == len(self)):
             raise self._too_long(min(self.overlong))
 
@@ -65,12 +75,21 @@ class TaskTable:
 
     def fingerprint(self) -> str:
         """The count, and a hash of rows spread over the table. Where the files lie does not matter."""
-        rows = [self.row(index) for index in range(0, len(self), -(-len(self) // FINGERPRINT_ROWS))]
-        texts = (
-            json.dumps([value_at(row, path) for path in (self.prompt_path, self.answer_path)], default=_any)
-            for row in rows
-        )
-        return f"{len(self)} rows, hash {derive_seed(*texts):016x}"
+        return f"{len(self)} rows, hash {self._hash(self.prompt_path, self.answer_path)}"
+
+    def other_fingerprints(self) -> dict[str, str]:
+        """Of each further column that goes into the prompts."""
+        return {dotted(path): self._hash(path) for path in self._prompts.other_paths}
+
+    def _hash(self, *paths: ColumnPath | None) -> str:
+        texts = []
+        for index in range(0, len(self), -(-len(self) // FINGERPRINT_ROWS)):
+            row = self.row(index)
+            values = [value_at(row, path) for path in paths]
+            if isinstance(values[0], Indented):  # runs of format 1 read it without its indentation
+                values[0] = values[0].lstrip(" ")
+            texts.append(json.dumps(values, default=_any))
+        return f"{derive_seed(*texts):016x}"
 
     def get(self, index: int) -> Task | None:
         """None for a prompt that is too long."""
@@ -151,7 +170,9 @@ class TaskTable:
 
     def _tokenize(self, indices: list[int]) -> list[np.ndarray]:
         texts = list(map(self._render, indices))
-        rows = encode(texts, self._tokenizer)
+        too_long = [is_far_over(text, self._tokenizer, self._limit) for text in texts]
+        rows = encode(["" if skips else text for text, skips in zip(texts, too_long, strict=True)], self._tokenizer)
+        rows = [[0] * max(1, self._limit + 1) if skips else ids for ids, skips in zip(rows, too_long, strict=True)]
         for index, ids in zip(indices, rows, strict=True):
             if not ids:
                 raise InputError(f"{self.source(index)}: the prompt has no tokens. Fill it in or remove the row.")
@@ -163,10 +184,10 @@ class TaskTable:
         return [np.array(ids, np.int32) for ids in rows]
 
     def _too_long(self, index: int) -> InputError:
-        return InputError(
-            f"{self.source(index)}: {len(self._tokenize([index])[0])} prompt tokens {self._why}, or set data.overlong "
-            'to "skip".'
-        )
+        text = self._render(index)
+        is_far = is_far_over(text, self._tokenizer, self._limit)
+        count = f"over {self._limit}" if is_far else len(encode([text], self._tokenizer)[0])
+        return InputError(f'{self.source(index)}: {count} prompt tokens {self._why}, or set data.overlong to "skip".')
 
 
 def _any(value: Any) -> str:

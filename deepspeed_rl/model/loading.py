@@ -108,13 +108,15 @@ def _load_published(name: str, dtype: torch.dtype, strict: bool) -> UserModel | 
         return None
     whole = _load_weights(published, name, dtype, strict)
     for part, child in list(text.named_children()):
-        theirs = [module for module in whole.modules() if type(module) is type(child)]
+        alike = [module for module in whole.modules() if type(module) is type(child)]
         is_head = child is text.get_output_embeddings()
-        if not is_head and len(theirs) != 1:
+        if not is_head and len(alike) != 1:
             warn_once(f"As a fallback, only the text part of {name!r} is loaded, and only that will be saved.")
             return None
-        setattr(text, part, whole.get_output_embeddings() if is_head else theirs[0])
+        setattr(text, part, whole.get_output_embeddings() if is_head else alike[0])
     text.generation_config, text.config.name_or_path = whole.generation_config, name
+    theirs = {id(tensor): key for key, tensor in reversed(whole.state_dict(keep_vars=True).items())}
+    vars(text)["published_names"] = {key: theirs[id(each)] for key, each in text.state_dict(keep_vars=True).items()}
     return UserModel(whole, text.eval())
 
 

@@ -1,7 +1,7 @@
 """Runs a 16-bit model in fp32, one weight at a time, so that a comparison can tell a wrong model from rounding."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -32,13 +32,16 @@ def widen(replica: PreTrainedModel) -> PreTrainedModel:
 @contextmanager
 def exact_products() -> Iterator[None]:
     """Without TF32."""
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
+    matmul = torch.backends.cuda.matmul
+    with torch.no_grad(), ExitStack() as stack:
+        if matmul.fp32_precision == "tf32":
+            try:
+                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("highest")
+            except RuntimeError:  # the program uses torch's newer switch, and the two must not be mixed
+                stack.callback(setattr, matmul, "fp32_precision", "tf32")
+                matmul.fp32_precision = "ieee"
+        yield
 
 
 def relative_error(values: Tensor, expected: Tensor) -> float:

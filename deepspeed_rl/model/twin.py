@@ -79,7 +79,7 @@ class Twin:
         offsets = list(itertools.accumulate((size + -size % ALIGNMENT for size in sizes.values()), initial=0))
         self.arena = Arena(offsets[-1], self.device) if sizes else None
         self._buffers = {
-            p: self.arena.bytes[offset : offset + size].view(p.dtype)
+            p: self.arena.bytes[offset : offset + size].view(p.dtype).data  # `data`: a version counter of its own
             for (p, size), offset in zip(sizes.items(), offsets, strict=False)
             if self.arena
         }

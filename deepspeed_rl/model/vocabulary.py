@@ -10,14 +10,8 @@ from tokenizers.decoders import ByteLevel
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-THINKING = {  # what opens it, and what ends it
-    "<think>": "</think>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-    "<|channel>thought": "<channel|>",
-    "<|channel|>analysis": "<|channel|>final<|message|>",
-}
-_FRAMES = {"<s>", "</s>", "[INST]", "[/INST]"}
+from .tags import THINKING, reply_tags
+
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -48,8 +42,7 @@ class Vocabulary:
         special = {
             token.content: index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special
         }
-        pairs = [(re.sub("^(.)/", r"\1", name), name) for name in special if re.fullmatch(r"[<\[]/[\w:]+[>\]]", name)]
-        tags = {name for pair in pairs if pair[0] in special for name in pair} - _FRAMES
+        tags = reply_tags(special)
         tags |= {name for name in special if any(name in tag for pair in THINKING.items() for tag in pair)}
         tags -= {self.tokenizer.eos_token, self.tokenizer.bos_token, self.tokenizer.pad_token}
         return {index for name, index in special.items() if name not in tags}

@@ -58,7 +58,13 @@ def shard(module: torch.nn.Module, config: dict[str, Any]) -> None:
     for parameter in module.parameters():
         parameter.data = parameter.data.to(deepspeed.get_accelerator().current_device_name(), copy=True)
         if first is None:
-            deepspeed.zero.Init(torch.nn.ParameterList([first := parameter]), config_dict_or_path=config)
+            first, group = parameter, deepspeed.utils.groups._get_zero_param_intra_parallel_group()  # hpZ's, made once
+            is_wanted = config["zero_optimization"].get("zero_hpz_partition_size", 1) > 1
+            deepspeed.zero.Init(
+                torch.nn.ParameterList([first]),
+                config_dict_or_path=config,
+                zero_param_parallel_group=group if is_wanted else None,
+            )
         else:
             first.convert_to_zero_parameters([parameter])
 

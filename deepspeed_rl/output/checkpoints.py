@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError, suggest, warn_once
-from . import files
+from . import files, integrity
 
 MANIFEST = "checkpoint.json"
 
@@ -35,15 +35,27 @@ class Checkpoints:
         return sorted(int(name[1]) for name in names if name)
 
     def open(self, step: int) -> Checkpoint:
-        path = self.path(step)
-        manifest = files.read_record(path / MANIFEST)
-        for name, size in manifest["files"].items():
-            if not (path / name).is_file() or (path / name).stat().st_size != size:
-                raise InputError(
-                    f"{path / name} is missing or cut short. Restore it, or remove {path} to go on from the checkpoint "
-                    "before it."
-                )
-        return Checkpoint(step, path, manifest)
+        """Reads every file once, to check it."""
+        try:
+            return self._checked(step)
+        except integrity.Damaged as damage:
+            older = (each for each in reversed(self.steps()) if each < step and self._is_whole(each))
+            whole = next(older, None)
+            later = " and ".join(str(self.path(each)) for each in self.steps() if (whole or 0) < each <= step)
+            advice = f"The checkpoint of step {whole} is whole" if whole else "No older checkpoint is whole"
+            outcome = "go on from there" if whole else "start again"
+            raise InputError(f"{damage}. {advice}. Restore the file, or remove {later} to {outcome}.") from None
+
+    def _checked(self, step: int) -> Checkpoint:
+        manifest = integrity.read_manifest(self.path(step) / MANIFEST)
+        integrity.check_files(self.path(step), manifest)
+        return Checkpoint(step, self.path(step), manifest)
+
+    def _is_whole(self, step: int) -> bool:
+        try:
+            return bool(self._checked(step))
+        except integrity.Damaged:
+            return False
 
     def choose(self, name: str | int, history: Rows) -> Checkpoint:
         """A step, "last" or "best"."""
@@ -56,8 +68,18 @@ class Checkpoints:
 
     def best(self, history: Rows, steps: Sequence[int]) -> int | None:
         """Of equals, the earliest."""
-        scores = {int(row["step"]): row.get(self.metric, math.nan) for row in history if row["step"] in steps}
+        rows = {row["step"]: row for row in history}
+        scores = {
+            step: (rows.get(step) or self._own_metrics(step)).get(self.metric, math.nan) for step in sorted(steps)
+        }
         return max((step for step in scores if math.isfinite(scores[step])), key=scores.__getitem__, default=None)
+
+    def _own_metrics(self, step: int) -> Mapping[str, float]:
+        """For a step that the log has lost."""
+        try:
+            return integrity.read_manifest(self.path(step) / MANIFEST)["metrics"]
+        except integrity.Damaged:
+            return {}
 
     def begin(self, step: int) -> Path:
         """Where the files go until `commit`."""
@@ -65,11 +87,10 @@ class Checkpoints:
         files.partial(self.path(step)).mkdir(parents=True)
         return files.partial(self.path(step))
 
-    def commit(self, step: int, manifest: dict[str, Any], history: Rows) -> None:
-        """Older ones go only once this one is on the disk."""
+    def commit(self, step: int, manifest: dict[str, Any], history: Rows, checksums: dict[str, int]) -> None:
+        """Older ones go only once this one is on the disk. `checksums` are those that are known already."""
         folder = files.partial(self.path(step))
-        sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-        files.write_record(folder / MANIFEST, {"step": step} | manifest | {"files": sizes})
+        integrity.write_manifest(folder / MANIFEST, {"step": step} | manifest, checksums)
         files.publish(self.path(step))
         if not any(self.metric in row for row in history):
             warn_once(

@@ -11,7 +11,11 @@ from typing import Any
 
 from ..errors import InputError, first_line
 
-FORMAT = 1  # of run.json, checkpoint.json and the files that they stand for
+FORMAT = 2  # of run.json, checkpoint.json and the files that they stand for
+
+
+class Unreadable(InputError):
+    pass
 
 
 def partial(path: Path) -> Path:
@@ -53,9 +57,9 @@ def read_record(path: Path) -> dict[str, Any]:
         record = json.loads(path.read_bytes())
         version = int(record.pop("format"))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(
+        raise Unreadable(
             f"{path} is damaged, or is not a run's: {first_line(error)}. Restore it, or remove {path.parent}."
-        ) from None
+        ) from error
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade deepspeed_rl.")
     return record

@@ -10,7 +10,7 @@ from typing import Any
 FIXED = re.compile(
     r"rl\.(algorithm\b.*|lora(?!\.merge|\.adapter)\b.*|seed|prompts_per_step)"
     r"|rl\.(sources\.\d+\.)?(name|weight|env|env\.id|workflow|data\.shuffle)|rl\.sources"
-    r"|the .*|precision|data_types\..*|fp16\.(?!enabled).*"
+    r"|rl\.data: .*|the .*|precision|data_types\..*|fp16\.(?!enabled).*"
     r"|optimizer\.(type|params\.(torch_adam|amsgrad|centered))"
     # ZeRO's shards are loaded by position, so only what is known to leave their layout alone may change.
     r"|zero_optimization\.(?!stage3_|offload_param|.*bucket_size|.*pin_memory|overlap_comm|contiguous_gradients).*"

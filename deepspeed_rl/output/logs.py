@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, warn_once
 from . import files
 
 
@@ -21,15 +21,18 @@ class StepLog:
         return list(self._spans)
 
     def scan(self) -> None:
-        """Finds the steps, up to a line that a crash has torn."""
-        self._spans, end = {}, 0
+        """Finds the steps. A crash may have torn the last line, and left zeros in any that was not on the disk yet."""
+        self._spans, end, damaged = {}, 0, None
         with open(self.path if self.path.exists() else os.devnull, "rb") as file:
             for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n") or b"\0" in line:
-                    break
                 start, end = end, end + len(line)
-                if line.strip():
+                if b"\0" in line:
+                    damaged = damaged or number
+                elif line.strip() and line.endswith(b"\n"):
                     self._note(self._step_of(line, number), start, end)
+                    if damaged:
+                        warn_once(f"{self.path}, line {damaged}, is damaged. It is passed over, and the rest is kept.")
+                        damaged = None
 
     def rewind(self, step: int) -> None:
         """Keeps the steps before this one."""
@@ -51,7 +54,8 @@ class StepLog:
             with self.path.open("rb") as file:
                 file.seek(start)
                 try:
-                    rows += map(json.loads, filter(bytes.strip, file.read(end - start).splitlines()))
+                    lines = file.read(end - start).split(b"\n")
+                    rows += (json.loads(line) for line in lines if line.strip() and b"\0" not in line)
                 except ValueError as error:
                     raise InputError(f"{self.path} is damaged after byte {start}: {error}. Mend that line.") from None
         return rows

@@ -1,5 +1,6 @@
 """Reads the answers that data sets hold, in the ways that they are written."""
 
+import contextlib
 import re
 from decimal import Decimal
 from typing import Any
@@ -61,10 +62,12 @@ def is_latex(answer: str) -> bool:
 
 def _in_a_box(final: str) -> list[str]:
     """The ways to write one answer that differ only in style."""
-    bare = _without_exponent(bare_math(final))
+    bare = bare_math(final)
     forms = [final, bare, _MATH_DELIMITERS.sub("", final) or final]
     forms += [re.sub(r"\\[dt]?frac", rf"\\{name}", bare) for name in ("frac", "dfrac")]
-    if re.fullmatch(r"-?(\d{1,3}(,\d{3})+|\d{1,99})", bare) and bare.isascii():
+    with contextlib.suppress(ValueError):
+        forms.append(bare := _without_exponent(bare))
+    if re.fullmatch(r"-?([1-9]\d{0,2}(,\d{3})+|[1-9]\d{0,99}|\d{1,3})", bare, re.ASCII):  # 0101 may be bits
         whole = int(bare.replace(",", ""))
         forms += [str(whole), f"{whole:03}", f"{whole:,}"]  # the AIME's answers have three digits
     return forms

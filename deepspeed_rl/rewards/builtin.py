@@ -1,5 +1,6 @@
 """Built-in rewards, as functions with TRL's signature. A completion is text, or a list of messages."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -32,9 +33,12 @@ def _final_part(text: str, mode: str) -> str:
 
 
 def _match(mode: Mode, completions: Sequence[Any], answers: Sequence[Any]) -> list[float]:
-    texts = (_final_part(text, mode).encode(errors="replace") for text in _texts(completions))
-    pairs = zip(texts, answers, strict=True)
-    return [float(any(matches(mode, text, form) for form in accepted(mode, answer))) for text, answer in pairs]
+    scores = []
+    for text, answer in zip(_texts(completions), answers, strict=True):
+        parts = [_final_part(text, mode), *([text] if mode == "exact_match" else [])]  # an answer may have tags too
+        pairs = itertools.product(parts, accepted(mode, answer))
+        scores.append(float(any(matches(mode, part.encode(errors="replace"), form) for part, form in pairs)))
+    return scores
 
 
 def last_number(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
@@ -67,9 +71,11 @@ def math(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[fl
     verifier, scores = import_extra("math_verify", "math", "The reward 'math'"), boxed(completions, answer)
     for i, (text, each) in enumerate(zip(_texts(completions), answer, strict=True)):
         if not scores[i]:
-            gold = f"\\boxed{{{bare_math(final_answer(each, 'math').decode())}}}"
-            parsed = verifier.parse(gold, fallback_mode="no_fallback"), verifier.parse(_final_part(text, "boxed"))
-            scores[i] = float(verifier.verify(*parsed))
+            gold = verifier.parse(f"\\boxed{{{bare_math(final_answer(each).decode())}}}", fallback_mode="no_fallback")
+            # What lies in <answer> tags may be bare LaTeX, or a sentence.
+            final = _final_part(text, "math")
+            is_prose = "\\boxed" not in after_thinking(text) and re.search(r"(?<![\\\w])[A-Za-z]{2,}:? ", final)
+            scores[i] = float(verifier.verify(gold, verifier.parse(final if is_prose else _final_part(text, "boxed"))))
     return scores
 
 

@@ -6,8 +6,10 @@ import logging
 from collections.abc import Awaitable, Collection, Sequence
 from typing import Any
 
-from ..errors import warn_once
-from ..threads import is_async, run_to_end
+from ..errors import no_exit, warn_once
+from ..runtime.states import stateful
+from ..runtime.threads import is_async, run_to_end
+from ..runtime.user_loop import Blocked, await_users, own_task
 from .pool import CannotSend, NoAnswer, WorkerPool
 from .scorer import RewardError, Sample, Score, Scorer
 from .signatures import Signature
@@ -18,7 +20,9 @@ logger = logging.getLogger(__name__)
 class FunctionScorer(Scorer):
     def __init__(self, function: Any, signature: Signature, workers: int, seconds: float | None) -> None:
         self._function, self._signature, self._workers, self._seconds = function, signature, workers, seconds
-        self.name, self.is_early = signature.name, bool(workers) or is_async(function)
+        self.name, self.stateful = signature.name, stateful(function)
+        # Each worker would have a state of its own.
+        self.is_early = is_async(function) or (workers > 0 and self.stateful is None)
         self._pool: WorkerPool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -33,6 +37,8 @@ class FunctionScorer(Scorer):
             self._pool = WorkerPool(self._function, self.name, self._workers, self._seconds)
 
     def start(self) -> None:
+        if self.stateful is not None and self._workers and not self.is_early:
+            logger.info("The reward %s has a state, so it runs in the main thread, without a time limit.", self.name)
         self.launch()
         try:
             if self._pool:
@@ -54,10 +60,10 @@ class FunctionScorer(Scorer):
         scores = []
         for batch in self._batches(samples):
             args, kwargs = self._signature.call_for(batch)
-            result = self._function(*args, **kwargs)
-            scores += self._signature.read(
-                run_to_end(_awaited(result)) if inspect.isawaitable(result) else result, batch
-            )
+            with no_exit(f"The reward {self.name}"):
+                result = self._function(*args, **kwargs)
+                result = run_to_end(_awaited(result)) if inspect.isawaitable(result) else result
+            scores += self._signature.read(result, batch)
         return scores
 
     async def score_early(self, samples: Sequence[Sample]) -> list[Score]:
@@ -86,7 +92,16 @@ class FunctionScorer(Scorer):
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._pool:
             return await asyncio.wrap_future(self._pool.submit(args, kwargs))
+        while True:
+            try:
+                return await await_users(lambda: self._awaited_in_time(args, kwargs), self._seconds)
+            except Blocked as blocked:
+                if blocked.is_own:
+                    raise NoAnswer(f"it took more than {self._seconds or 0:g} s. {blocked}") from None
+
+    async def _awaited_in_time(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = asyncio.ensure_future(self._function(*args, **kwargs))
+        own_task(call)
         try:
             if not (await asyncio.wait([call], timeout=self._seconds))[0]:
                 raise NoAnswer(f"it took more than {self._seconds:g} s")

@@ -1,6 +1,7 @@
 """Worker processes for one function. Each has a thread that feeds it, and that replaces it when it is stuck."""
 
 import contextlib
+import functools
 import os
 import pickle
 import queue
@@ -17,8 +18,8 @@ from typing import Any
 import cloudpickle
 
 from ..errors import first_line
-from ..plugins import loaded_files
-from ..threads import settle
+from ..runtime.devices import child_environment, start_thread
+from ..runtime.threads import settle
 from .scorer import RewardError
 
 MAX_PICKLED_BYTES = 1 << 20  # more means that it holds a model
@@ -57,15 +58,13 @@ class _Worker:
     def __init__(self) -> None:
         self.connection, theirs = Pipe()
         # Not multiprocessing, which would run the user's main script again. A session of its own spares it Ctrl-C.
-        command = [
-            sys.executable,
-            "-u",
-            "-c",
-            "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')",
-        ]
+        root = str(Path(__file__).parents[2])
+        code = (
+            f"import sys; sys.path[0] = {root!r}; from deepspeed_rl.runtime.worker import main; main({theirs.fileno()})"
+        )
         self.process = subprocess.Popen(
-            [*command, str(Path(__file__).with_name("worker.py")), str(theirs.fileno())], pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL, start_new_session=True, env=os.environ | {"OMP_NUM_THREADS": "1"},
+            [sys.executable, "-u", "-c", code], pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL,
+            start_new_session=True, env=child_environment() | {"OMP_NUM_THREADS": "1"},
         )  # fmt: skip
         theirs.close()
 
@@ -99,10 +98,9 @@ class WorkerPool:
         except CannotSend as reason:
             self._loaded[0].set_exception(reason)
             return
-        files = [(m.__name__, m.__file__) for m in loaded_files if m.__name__.encode() in pickled]
-        self._greeting = pickle.dumps((sys.path, list(dict(files).items()), pickled))
+        self._greeting = pickle.dumps((sys.path, getattr(sys.modules["__main__"], "__file__", None), pickled))
         for loaded in self._loaded:
-            threading.Thread(target=self._feed, args=(loaded,), name="reward", daemon=True).start()
+            start_thread(functools.partial(self._feed, loaded), "reward")
 
     def wait_until_loaded(self) -> None:
         """Raises `CannotSend`."""

@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import InputError, first_line, warn_once
 from ..model.vocabulary import Vocabulary
 from ..plugins import api_key
-from ..threads import run_to_end
+from ..runtime.threads import run_to_end
 from .scorer import BadScore, Sample, Score, Scorer
 from .signatures import openrlhf_lists, read_scores
 

@@ -3,7 +3,8 @@
 import re
 
 from ..data.chats import ends_in_a_begun_turn, text_of
-from ..model.vocabulary import THINKING, Vocabulary
+from ..model.tags import THINKING
+from ..model.vocabulary import Vocabulary
 from .scorer import Sample
 
 _ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)

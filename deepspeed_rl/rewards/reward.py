@@ -146,8 +146,9 @@ class Reward:
             self.scorers[label], self.weights[label] = scorer, entry.weight
 
     def __getstate__(self) -> dict[str, Any]:
-        """A Ray runner gets only what scores early."""
-        return vars(self) | {"scorers": {label: each for label, each in self.scorers.items() if each.is_early}}
+        """A Ray runner gets only what scores early, and has no state."""
+        sent = {label: each for label, each in self.scorers.items() if each.is_early and each.stateful is None}
+        return vars(self) | {"scorers": sent}
 
     def launch(self) -> None:
         for scorer in self.scorers.values():

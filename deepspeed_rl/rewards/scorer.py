@@ -42,6 +42,7 @@ class Scorer(ABC):
 
     name: str
     is_early = False
+    stateful: Any = None  # what has a `state_dict` that checkpoints hold
     check_answer: Callable[[Any], Any] | None = None  # raises ValueError. None: answers are not needed
 
     def check_columns(self, columns: Collection[str], has_answers: bool, source: str) -> None:  # noqa: B027

@@ -2,12 +2,12 @@
 
 import copy
 import inspect
-import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from ..data.cells import as_structure
 from ..data.columns import value_at
 from ..errors import InputError, suggest, warn_once
 from ..experience import Task
@@ -117,9 +117,9 @@ def _as_stored(task: Task) -> Any:
 
 
 def _extra_info(task: Task) -> Any:
-    """A table holds it as JSON."""
+    """A table holds it as text."""
     value = task.columns.get("extra_info") or {}
-    return json.loads(value) if isinstance(value, str) and value.startswith('{"') else copy.copy(value)
+    return copy.copy(as_structure(value))
 
 
 def _as_plain(value: Any) -> Any:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
-from ..threads import settle
+from ..runtime.threads import settle
 from .base import Completion, SamplingConfig
 from .journal import Journal
 from .streaming import StreamingEngine

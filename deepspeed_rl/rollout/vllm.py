@@ -6,6 +6,8 @@ import tempfile
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..errors import InputError
@@ -20,6 +22,13 @@ from .scheduler import length, remaining
 from .streaming import StreamingEngine
 
 COLDEST, HOTTEST = 0.01, 2.0  # vLLM silently raises a lower temperature, and refuses a higher one
+
+
+def _stored_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
+    """Also the buffers that a checkpoint holds, such as a router's bias: vLLM drops those too when it sleeps."""
+    repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    names = vars(model).get("published_names", {})
+    return {names.get(name, name): tensor for name, tensor in model.state_dict().items() if name not in repeats}
 
 
 class VLLMRollout(StreamingEngine):
@@ -65,11 +74,19 @@ class VLLMRollout(StreamingEngine):
     def _start(self, path: str, config: RolloutConfig, options: dict[str, Any]) -> Any:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # in this process, weights are pushed without a file
         defaults = {"logprobs_mode": "processed_logprobs", "max_num_seqs": config.max_batch_size}
-        defaults |= {"skip_tokenizer_init": True, "generation_config": "vllm"}
+        defaults |= {"generation_config": "vllm", "max_model_len": -1}  # the longest that fits its memory
+        model_config = AutoConfig.from_pretrained(path, trust_remote_code=options.get("trust_remote_code", False))
+        is_text_only = model_config.get_text_config() is model_config
+        defaults["skip_tokenizer_init" if is_text_only else "language_model_only"] = True  # a processor needs one
         if self._source:
             defaults |= {"dtype": self._source.dtype, "gpu_memory_utilization": 0.3}
             defaults |= {"enable_sleep_mode": self._source.device.type == "cuda"}
         if dist.is_initialized() and "RANK" in os.environ:
+            if any(options.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline", "data")):
+                raise InputError(
+                    "Under a launcher each rank runs a vLLM of its own, with other requests, so one that is split "
+                    "over ranks would hang. Remove its parallel size from rollout.options."
+                )
             defaults["distributed_executor_backend"] = "external_launcher"  # one engine a rank
         return self._vllm.LLM(path, **defaults | options)
 
@@ -90,7 +107,7 @@ class VLLMRollout(StreamingEngine):
         twin.gather()
         try:
             if hasattr(self._llm, "model_executor") and self._llm.vllm_config.parallel_config.tensor_parallel_size == 1:
-                weights = {name: parameter.data for name, parameter in twin.model.named_parameters()}
+                weights = _stored_tensors(twin.model)
                 source = {"weights_iterator": revert_weight_conversion(twin.model, weights).items()}
             else:  # its workers are other processes
                 twin.model.generation_config = type(twin.model.generation_config)()

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..algorithms import losses
 from ..algorithms.advantages import ADVANTAGES, Rollouts
 from ..algorithms.settings import AlgorithmSettings
-from ..errors import InputError
+from ..errors import InputError, no_exit
 from ..plugins import load_object
 from ..settings import Settings
 
@@ -29,7 +29,9 @@ class Algorithm:
 
     def advantages(self, rollouts: Rollouts) -> Tensor:
         """One for each action."""
-        result, episodes, actions = self._advantage(rollouts), len(rollouts.rewards), len(rollouts.episode)
+        with no_exit(f"The advantage {self.settings.advantage}"):
+            result = self._advantage(rollouts)
+        episodes, actions = len(rollouts.rewards), len(rollouts.episode)
         if not isinstance(result, Tensor) or result.shape not in ((episodes,), (actions,)):
             raise InputError(
                 f"The advantage {self.settings.advantage} must return a tensor with one value for each of the "
@@ -43,7 +45,8 @@ class Algorithm:
         return result
 
     def objective(self, actions: losses.Actions) -> Tensor:
-        result = self._loss(actions)
+        with no_exit(f"The loss {self.settings.loss}"):
+            result = self._loss(actions)
         if not isinstance(result, Tensor) or result.shape != actions.logprobs.shape or not result.requires_grad:
             raise InputError(
                 f"The loss {self.settings.loss} must return one value for each action, computed from `logprobs`; "

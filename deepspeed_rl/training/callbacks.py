@@ -38,17 +38,17 @@ class Callback:
 
 class Callbacks:
     def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self._callbacks, events = list(callbacks), [name for name in vars(Callback) if name.startswith("on_")]
-        for callback in self._callbacks:
+        self.objects, events = list(callbacks), [name for name in vars(Callback) if name.startswith("on_")]
+        for callback in self.objects:
             if isinstance(callback, type) or not any(hasattr(callback, event) for event in events):
                 raise InputError(f"A callback is an object with some of {', '.join(events)}; got {callback!r:.80}.")
 
     def define(self, event: str) -> bool:
         """Whether any has a method of its own for it."""
-        methods = (getattr(callback, event) for callback in self._callbacks if hasattr(callback, event))
+        methods = (getattr(callback, event) for callback in self.objects if hasattr(callback, event))
         return any(getattr(method, "__func__", None) is not getattr(Callback, event) for method in methods)
 
     def call(self, event: str, *arguments: Any) -> None:
-        for callback in self._callbacks:
+        for callback in self.objects:
             if hasattr(callback, event):
                 getattr(callback, event)(*arguments)

@@ -51,7 +51,7 @@ class Collector:
     def __init__(
         self, rl: Settings, sources: Sequence[Source], server: EngineServer, runner: Any, watch: Watch
     ) -> None:
-        self._rl, self._sources, self._server, self._runner, self._watch = rl, sources, server, runner, watch
+        self._rl, self._sources, self._server, self.runner, self._watch = rl, sources, server, runner, watch
         self._stream = TaskStream(sources, rl.seed, rl.prompts_per_step)
         self.admissions = Admissions(rl.prompts_per_step, rl.max_staleness, rl.steps)
         self._buffer: dict[int, _Slot] = {}  # never evicts
@@ -124,10 +124,11 @@ class Collector:
 
     def close(self) -> None:
         self._gate.close()
-        self._runner.close()
+        self.runner.close()
 
     @contextmanager
     def _awake(self) -> Iterator[None]:
+        ranks.meet()
         start = time.perf_counter()
         with self._server.awake():
             awake = ranks.now()
@@ -173,14 +174,14 @@ class Collector:
     def _start(self, index: int, source: int, task: Task, samples: int) -> _Slot:
         if index % self._players != self._rank:
             return _Slot(source, task, None)
-        future = self._gate.submit(lambda: self._runner.submit(task, samples))
+        future = self._gate.submit(lambda: self.runner.submit(task, samples))
         future.add_done_callback(self._server.notify)
         return _Slot(source, task, future)
 
     def _finish(self, slots: list[_Slot]) -> list[Group]:
         """Waits for these groups, wherever they are played, and scores them."""
         futures = {i: slot.future for i, slot in enumerate(slots) if slot.future}
-        self._runner.catch_up()
+        self.runner.catch_up()
         mine: dict[int, Group] = {}
         for i, future in futures.items():
             self._serve(future.done)

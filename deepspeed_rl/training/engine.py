@@ -9,12 +9,13 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.runtime import lr_schedules
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..model.forward import checkpoint_layers, compile_layers
+from ..model.forward import checkpoint_layers, compile_layers, decoder_layers
 from ..model.policy import ActionModel
 from ..model.zero import shard, unsharded_loss_scale
 from ..output import monitors
+from . import ranks
 
 
 def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, checkpointed: bool = False) -> Any:
@@ -30,8 +31,8 @@ def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, ch
         zero["memory_efficient_linear"] = False
     if checkpointed and trainable:  # as a leaf, a layer stays gathered while it is computed again
         leaves += checkpoint_layers(module.model)
-    # Ranks route to different experts, and under ZeRO-3 they must all gather the same parameters.
-    leaves += [m for m in module.modules() if isinstance(getattr(m, "experts", None), nn.ModuleList | nn.ModuleDict)]
+    # What runs within a layer may depend on the tokens, as experts do, and all ranks must gather the same parameters.
+    leaves += decoder_layers(module.model) or [m for m in module.modules() if hasattr(m, "experts")]
     for leaf in leaves:
         deepspeed.utils.set_z3_leaf_module(leaf, True)
     if leaves and trainable:
@@ -43,6 +44,7 @@ def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, ch
             return module
         zero.pop("offload_optimizer", None)
         config = {key: value for key, value in config.items() if key not in ("optimizer", "scheduler")}
+    ranks.meet()
     if zero.get("stage") == 3 and module.model.device.type == "cpu":
         shard(module, config)
     scheduler = None

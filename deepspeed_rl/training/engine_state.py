@@ -40,6 +40,7 @@ def _drop_frozen(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
 
 def save_engine(engine: Any, folder: Path) -> None:
     """All ranks call this. Frozen weights are left out: they are those of the model that the run started from."""
+    ranks.meet()
     with engine.module.register_state_dict_post_hook(_drop_frozen):
         engine.save_checkpoint(str(folder.parent), folder.name, {}, save_latest=False, exclude_frozen_parameters=True)
 
@@ -64,6 +65,7 @@ def load_engine(engine: Any, folder: Path, saved_ranks: int) -> None:
 
 
 def _load(engine: Any, folder: Path) -> None:
+    ranks.meet()
     found, _ = engine.load_checkpoint(
         str(folder.parent), folder.name, load_module_strict=False, load_lr_scheduler_states=False
     )
@@ -82,7 +84,7 @@ def _load_converted(engine: Any, folder: Path) -> None:
     with zero.loading_universal(engine):
         _load(engine, work / universal.RESULT)
     disguise.remove(engine.basic_optimizer)
-    ranks.exchange([])
+    ranks.meet()
     ranks.on_first(lambda: shutil.rmtree(work, ignore_errors=True))  # NFS keeps what is still mapped
 
 

@@ -23,6 +23,7 @@ from ..plugins import api_key, model_path
 from ..rewards.reward import RewardContext, entries_of, name_of
 from ..rollout.factory import engine_class
 from ..rollout.stub import StubRollout
+from ..seeds import derive_seed
 from ..workflows.environment import EnvWorkflow
 from ..workflows.ray_runners import import_ray
 from ..workflows.runner import WorkflowRunner
@@ -159,12 +160,15 @@ class Job:
             known |= identity.flatten(block["reward"], key)
         model = os.path.realpath(self.model_name) if os.path.isdir(self.model_name) else self.model_name
         known |= {"rl.model": model, "precision": self.precision, "zero_optimization.stage": self.stage}
+        known["rl.model's chat template"] = f"{derive_seed(str(self.tokenizer.chat_template)):016x}"
         known["the starting adapter"] = rl.lora and rl.lora.adapter and adapter_hash(self.model_path(rl.lora.adapter))
         if not isinstance(self.model, str) and not rl.lora and rl.algorithm.kl_coef:  # it is part of the reference
             known["rl.lora.given"] = adapter_fingerprint(language_model(self.model))
         for source in self.sources:
             name = source.title
             known[f"the rows of {name}"] = source.table and source.table.fingerprint()
+            for column, text in source.table.other_fingerprints().items() if source.table else ():
+                known[f"rl.data: the hash of the column {column!r} of {name}"] = text
             known[f"the rewards of {name}"] = source.reward and list(source.reward.weights)
         return known
 

@@ -19,6 +19,7 @@ from .metrics import samples, step_metrics
 from .models import Models
 from .rollouts import launch_rewards, start_rollouts
 from .update import Updater
+from .user_state import UserState
 from .watch import Stopped, Watch
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,10 @@ class Loop:
             resume.check_weights(found, models, folder.path)
             self._rollout, self._collector = start_rollouts(job, models.policy, models.rollout_class, watch, stack)
             self._update = Updater(models, job.algorithm, job.batching, budget)
-            self._checkpointer = resume.Checkpointer(job, folder, models, self._collector, self._update, watch)
+            self._users = UserState(callbacks.objects, job.sources, self._collector.runner, job.device)
+            self._checkpointer = resume.Checkpointer(
+                job, folder, models, self._collector, self._update, self._users, watch
+            )
             self._state, self._finished_for = RunState(dist.get_rank()), 0  # the rl.steps of a run that has ended
             self._history: list[dict[str, float]] = []
             if found.checkpoint:
@@ -81,7 +85,7 @@ class Loop:
             while not is_last:
                 if state.step == first_step + 1:  # whatever is compiled or imported late is there by now
                     self._stack.enter_context(sparing_old_objects())
-                self._randomness = resume.random_state(self._job.device)
+                self._user_state = self._users.snapshot()
                 self._watch.stop_if_asked()
                 self._train()
                 is_last = self._conclude()
@@ -89,7 +93,7 @@ class Loop:
             ranks.on_first(lambda: self._folder.mark_final(state.step, steps))
             status, message = "finished", f"The trained model is in {self._folder.final}"
         except Stopped:
-            self._checkpointer.save(self._history or [{"step": 0}], self._randomness, self._is_last())
+            self._checkpointer.save(self._history or [{"step": 0}], self._user_state, self._is_last())
             self._models.give_back()
             self._watch.has_stopped, saved = True, self._checkpointer.step
             status = "stopped"
@@ -109,6 +113,7 @@ class Loop:
         state.metrics = {"step": state.step, **step_metrics(groups, dropped, job.sources, version)}
         if self._callbacks.define("on_rollout"):
             self._callbacks.call("on_rollout", state, list(map(expand, experiences)))
+            ranks.meet()
         with memory.explaining("training", self._update.token_budget):
             state.metrics |= self._update([group.episodes for group in groups], version)
         self._rollout.sync_weights(state.step)
@@ -135,13 +140,13 @@ class Loop:
         is_new = not state.step or state.step > checkpointer.step
         try:
             self._update.check_skipped(self._rl.max_skipped_updates)
-            self._randomness, is_last = resume.random_state(self._job.device), self._is_last()
+            self._user_state, is_last = self._users.snapshot(), self._is_last()
             is_due = self._job.evaluates and (is_last or state.step % self._rl.eval.every == 0)
             if is_due and "time/eval" not in state.metrics:
                 self._evaluate()
-                self._randomness, is_last, is_new = resume.random_state(self._job.device), self._is_last(), True
+                self._user_state, is_last, is_new = self._users.snapshot(), self._is_last(), True
             rows, start = [*self._history, state.metrics], ranks.now()
-            if (is_last or checkpointer.is_due(rows)) and checkpointer.save(rows, self._randomness, is_last):
+            if (is_last or checkpointer.is_due(rows)) and checkpointer.save(rows, self._user_state, is_last):
                 state.metrics["time/save"] = ranks.now() - start
             if is_last:
                 self._models.save(self._folder.final)

@@ -90,6 +90,7 @@ class Models:
     def save(self, folder: Path) -> None:
         """All ranks call this."""
         self.give_back()
+        ranks.meet()
         whole = copy_to_cpu(self._user, wanted=dist.get_rank() == 0)
         ranks.on_first(lambda: write_model(self._job, whole, folder))
 
@@ -98,6 +99,7 @@ class Models:
         model = self._user.model
         if isinstance(self._job.model, str) or not any(map(zero.is_sharded, model.parameters())):
             return
+        ranks.meet()
         whole = copy_to_cpu(UserModel(model, model), wanted=True)
         copies: dict[Tensor, Tensor] = {}
         for name, parameter in whole.named_parameters(remove_duplicate=False):
@@ -121,6 +123,7 @@ class Models:
     def _check_reference(self) -> None:
         """Before a checkpoint is loaded, the two must be one function."""
         if self.reference:
+            ranks.meet()
             rows = [Row(np.arange(4, 12), np.arange(8) > 0)]
             with torch.compiler.set_stance("force_eager"):
                 gap = (self.policy(rows, self.device)[0] - self.reference(rows, self.device)[0]).abs().max()

@@ -39,7 +39,7 @@ def join(device: torch.device) -> None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     os.environ.setdefault("LOCAL_RANK", "0")
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)
-    exchange([])  # makes the group, which waits for all ranks
+    meet()  # makes the group, which waits for all ranks
 
 
 def now() -> float:
@@ -69,6 +69,11 @@ def exchange(items: list[T]) -> list[T]:
     parts: list[list[T]] = [[] for _ in range(dist.get_world_size())]
     dist.all_gather_object(parts, items, host_group(dist.group.WORLD))
     return [item for part in parts for item in part]
+
+
+def meet() -> None:
+    """Before collectives on the device, wherever a rank may be late. NCCL gives up after ten minutes; this waits."""
+    exchange([])
 
 
 def on_first(work: Callable[[], T]) -> T:

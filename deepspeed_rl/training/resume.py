@@ -2,19 +2,16 @@
 
 import logging
 import pickle
-import random
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 import torch.distributed as dist
 
 from ..errors import InputError
-from ..output import files, identity
+from ..output import files, identity, integrity
 from ..output.checkpoints import Checkpoint
 from ..output.folder import ELSEWHERE, Found, RunFolder
 from . import ranks
@@ -23,6 +20,7 @@ from .engine_state import load_engine, save_engine
 from .job import Job
 from .models import Models
 from .update import Updater
+from .user_state import UserState
 from .watch import RankFailed, Watch
 
 logger = logging.getLogger(__name__)
@@ -51,28 +49,12 @@ def check_weights(found: Found, models: Models, folder: Path) -> None:
         )
 
 
-def random_state(device: torch.device) -> dict[str, Any]:
-    """Sampling needs none of it. Users' code may."""
-    kind, key, *rest = np.random.get_state()
-    state = {"python": random.getstate(), "numpy": (kind, np.asarray(key).tolist(), *rest)}
-    generators = {"cpu": torch.get_rng_state()} | (
-        {"cuda": torch.cuda.get_rng_state()} if device.type == "cuda" else {}
-    )
-    return state | {name: each.numpy().tobytes() for name, each in generators.items()}
-
-
-def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(torch.tensor(list(state["cpu"]), dtype=torch.uint8))
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(torch.tensor(list(state["cuda"]), dtype=torch.uint8))
-
-
 class Checkpointer:
     def __init__(
-        self, job: Job, folder: RunFolder, models: Models, collector: Collector, updater: Updater, watch: Watch
-    ) -> None:
+        self, job: Job, folder: RunFolder, models: Models, collector: Collector, updater: Updater, users: UserState,
+        watch: Watch,
+    ) -> None:  # fmt: skip
+        self._users = users
         self._job, self._folder, self._models = job, folder, models
         self._collector, self._updater, self._watch = collector, updater, watch
         self.step = 0  # of the latest checkpoint
@@ -86,7 +68,7 @@ class Checkpointer:
             lambda: checkpoints.best(rows, [*checkpoints.steps(), step]) == step
         )
 
-    def save(self, rows: Sequence[dict[str, float]], randomness: dict[str, Any], is_last: bool) -> bool:
+    def save(self, rows: Sequence[dict[str, float]], user_state: dict[str, Any], is_last: bool) -> bool:
         """Of the step of the last row. Returns whether there was anything to do."""
         rl, checkpoints, step = self._job.config.rl, self._folder.checkpoints, int(rows[-1]["step"])
         if not rl.checkpoint.keep or step == self.step:
@@ -100,11 +82,13 @@ class Checkpointer:
                 files.sync(path / "groups" / f"{index}.pkl")
             for name, engine in self._models.trained.items():
                 save_engine(engine, path / name)
-            for own in path.glob(f"*/*zero_pp_rank_{dist.get_rank()}_*"):  # only its writer can flush a remote file
-                files.sync(own)
-            every_randomness = ranks.exchange([randomness])
+            own = list(path.glob(f"*/*zero_pp_rank_{dist.get_rank()}_*"))
+            for each in own:  # only its writer can flush a remote file, and has it cached
+                files.sync(each)
+            checksums = dict(ranks.exchange(list(integrity.checksums(path, own).items())))
+            user_states = ranks.exchange([user_state])
             if dist.get_rank() == 0:
-                (path / "random.pkl").write_bytes(pickle.dumps(every_randomness))
+                (path / "random.pkl").write_bytes(pickle.dumps(user_states))
                 self._folder.sync()
                 manifest = {
                     "ranks": dist.get_world_size(),
@@ -116,8 +100,8 @@ class Checkpointer:
                     "tasks": self._collector.place(),
                     "settings": self._job.identity,
                 }
-                checkpoints.commit(step, manifest, rows)
-        ranks.exchange([])
+                checkpoints.commit(step, manifest, rows, checksums)
+        ranks.meet()
         self.step = step
         return True
 
@@ -146,7 +130,8 @@ class Checkpointer:
         groups = {} if is_outdated else {int(each.stem): each for each in path.glob("groups/*.pkl")}
         self._collector.restore(manifest["tasks"], {index: each.read_bytes for index, each in groups.items()})
         states = pickle.loads((path / "random.pkl").read_bytes())
+        self._users.restore(states[dist.get_rank() % len(states)])
         if dist.get_rank() < len(states):
-            _set_random_state(states[dist.get_rank()], job.device)
+            self._users.restore_generators(states[dist.get_rank()])
         self.step = checkpoint.step
         logger.info("Resumed after step %d, from %s", checkpoint.step, path)

@@ -12,6 +12,7 @@ from ..rollout.server import EngineServer
 from ..rollout.streaming import StreamingEngine
 from ..workflows.ray_runners import RayRunners
 from ..workflows.runner import WorkflowRunner
+from . import ranks
 from .collector import Collector
 from .deepspeed_config import dtype_of
 from .job import Job
@@ -32,6 +33,7 @@ def start_rollouts(
 ) -> tuple[StreamingEngine, Collector]:
     """`policy` is an engine or a model. `stack` closes them."""
     rl = job.config.rl
+    ranks.meet()
     rollout = rollout_class(policy, job.tokenizer, job.rollout_config, **rl.rollout.options)
     stack.callback(rollout.shutdown)
     if not isinstance(rollout, StreamingEngine):

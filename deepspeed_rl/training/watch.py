@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import explain, first_line
+from ..runtime.signals import handling
 from . import ranks
 
 logger = logging.getLogger(__name__)
@@ -96,13 +97,8 @@ class Watch:
                 raise KeyboardInterrupt
             self.signal = self.signal or number
 
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, note) for number in numbers}
-        try:
+        with handling((signal.SIGINT, signal.SIGTERM), note):
             yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def leave(self, error: BaseException | None) -> None:
         """Waits until all ranks leave, or know of a failure."""
@@ -147,7 +143,8 @@ class Watch:
             if self._rank == (first.rank if first.node == self._node else self._node):  # once on each machine
                 logger.error("%s", first.text)
             with suppress(RuntimeError):
-                dist.barrier(self._group)  # a launcher ends the others as soon as one exits
+                # A launcher ends the others as soon as one exits. Not `barrier`, which would pick a CUDA device.
+                dist.all_reduce(torch.zeros(1), group=self._group)
             self.failure = first
         return bool(has_failed or not is_anyone_staying)
 

@@ -1,5 +1,6 @@
 """OpenAI clients for the policy and for auxiliary models. Nothing starts until a workflow asks for one."""
 
+import asyncio
 import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,7 @@ class Clients:
     def __init__(self, auxiliary_models: dict[str, Model | AuxiliarySettings]) -> None:
         self._auxiliary_models, self._lock = auxiliary_models, threading.RLock()
         self._endpoint: Endpoint | None = None
-        self._pools: dict[tuple[bool, bool], Any] = {}
+        self._pools: dict[tuple[Any, bool], Any] = {}  # by event loop, and whether they are for our endpoint
 
     @property
     def endpoint(self) -> "Endpoint":
@@ -61,14 +62,15 @@ class Clients:
             self._endpoint.revoke(handle)
 
     async def close_async_clients(self) -> None:
-        for (is_async, _), pool in self._pools.items():
-            if is_async:
-                await pool.aclose()
+        """In the loop that has used them."""
+        for (loop, _), pool in self._pools.items():
+            if loop is asyncio.get_running_loop():
+                await type(pool).aclose(pool)
 
     def close(self) -> None:
-        for (is_async, _), pool in self._pools.items():
-            if not is_async:
-                pool.close()
+        for (loop, _), pool in self._pools.items():
+            if loop is None:
+                type(pool).close(pool)
         if self._endpoint:
             self._endpoint.close()
 
@@ -81,16 +83,20 @@ class Clients:
 
     def _client(self, name: str, is_async: bool, is_local: bool, **options: Any) -> Any:
         openai = import_extra("openai", "agents", "An OpenAI client")
+        loop: Any = None
+        if is_async:  # connections belong to the loop that opened them
+            try:
+                loop = asyncio.get_running_loop()
+            except RuntimeError:
+                loop = threading.current_thread()
         with self._lock:
-            if (is_async, is_local) not in self._pools:  # making one takes far longer than a call
+            if (loop, is_local) not in self._pools:  # making one takes far longer than a call
                 base = openai.DefaultAsyncHttpxClient if is_async else openai.DefaultHttpxClient
-                pool = base(trust_env=not is_local)  # a proxy cannot reach our loopback
-                self._pools[is_async, is_local] = pool
-        client = (openai.AsyncOpenAI if is_async else openai.OpenAI)(
-            http_client=self._pools[is_async, is_local], **options
-        )
+                pool = self._pools[loop, is_local] = base(trust_env=not is_local)  # a proxy cannot reach our loopback
+                # Other episodes use the same connections, so neither a client nor a copy of it may close them.
+                vars(pool).update(close=_nothing, aclose=_nothing_async)
+        client = (openai.AsyncOpenAI if is_async else openai.OpenAI)(http_client=self._pools[loop, is_local], **options)
         client.model_name = name
-        client.close = _nothing_async if is_async else _nothing  # other episodes use the same connections
         return client
 
 

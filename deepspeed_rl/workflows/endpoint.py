@@ -10,7 +10,7 @@ from typing import Any
 import pydantic
 from aiohttp import web
 
-from ..threads import LoopThread
+from ..runtime.threads import LoopThread
 from .handle import ContextFull, ModelHandle
 from .openai_format import Call, ChatCall, TextCall
 
@@ -82,6 +82,8 @@ class Endpoint:
             return _error(400, f"{'.'.join(map(str, first['loc'])) or 'The body'}: {first['msg']}")
         except ContextFull as error:
             return _error(400, str(error), error.code)
+        except RecursionError:
+            return _error(400, "The body has values that are nested too deeply.")
         except ValueError as error:
             return _error(400, str(error))
 
@@ -119,6 +121,8 @@ class Endpoint:
             while update := await progress.get():
                 await send(call.progress(*update, model))
             await send([*call.last_chunks(await replies), "[DONE]"])
+        except ConnectionError:
+            pass  # the client has gone
         finally:
             replies.cancel()
         return response

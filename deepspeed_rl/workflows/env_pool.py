@@ -9,7 +9,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..threads import CLOSING_SECONDS, Strand, is_async, run_to_end
+from ..runtime.call_thread import CallThread
+from ..runtime.states import stateful
+from ..runtime.threads import CLOSING_SECONDS, is_async, run_to_end
+from ..runtime.user_loop import Blocked
 from .handle import Clock
 
 GRACE_SECONDS = 2  # for a call that was given up to end by itself
@@ -63,13 +66,16 @@ class Instance:
 
     def __init__(self) -> None:
         self.env: Any = None
-        self.strand, self.is_busy = Strand(), False
+        self.thread, self.is_busy, self.is_lost = CallThread(), False, False
 
     async def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            return await self.strand.call(function, *args, **kwargs)
+            return await self.thread.call(function, *args, **kwargs)
         except asyncio.CancelledError:
             self.is_busy = not is_async(function)  # a thread cannot be stopped
+            raise
+        except Blocked:
+            self.env = None  # it is stuck in a loop that has been given up
             raise
 
 
@@ -80,6 +86,7 @@ class EnvPool:
         self._make, self._size = make, size
         self._places: asyncio.Semaphore | None = None
         self._idle: list[Instance] = []
+        self._all: list[Instance] = []  # idle or in use, oldest first
         self._returning: set[asyncio.Task[None]] = set()
         self._draws_globally: bool | None = None  # the first reset shows
 
@@ -91,7 +98,7 @@ class EnvPool:
         places = self._places = self._places or asyncio.Semaphore(self._size)
         with clock.stopped():
             await places.acquire()
-        instance = self._idle.pop() if self._idle else Instance()
+        instance = self._idle.pop() if self._idle else self._new_instance()
         try:
             if instance.env is None:
                 async with self._beside_others(clock):
@@ -118,10 +125,27 @@ class EnvPool:
 
     async def close(self) -> None:
         await asyncio.gather(*self._returning, return_exceptions=True)
-        idle, self._idle, self._places = self._idle, [], None
+        idle, self._idle, self._all, self._places = self._idle, [], [], None
         closing = [asyncio.ensure_future(i.call(i.env.close)) for i in idle if hasattr(i.env, "close")]
         if closing:
             await asyncio.wait(closing, timeout=CLOSING_SECONDS)
+
+    async def states(self) -> list[Any]:
+        """Of each instance that has one. With none, the list is empty."""
+        sound = [each for each in self._all if not each.is_busy and stateful(each.env)]
+        return [await each.thread.call(each.env.state_dict) for each in sound]
+
+    async def load_states(self, states: list[Any]) -> None:
+        """Makes the instances now: later, an old state would undo what they share and have changed since."""
+        for state in states[: self._size]:
+            instance = self._new_instance()
+            instance.env = await instance.call(self._make)
+            await instance.call(instance.env.load_state_dict, state)
+            self._idle.append(instance)
+
+    def _new_instance(self) -> Instance:
+        self._all = [each for each in self._all if not each.is_lost] + [Instance()]
+        return self._all[-1]
 
     def _beside_others(self, clock: Clock) -> Any:
         return contextlib.nullcontext() if self._draws_globally is False else _global_generators().shared(clock)
@@ -142,10 +166,10 @@ class EnvPool:
     async def _take_back(self, instance: Instance, places: asyncio.Semaphore) -> None:
         """One that hangs in a call is closed if that ever ends, and a new one takes its place."""
         try:
-            done, _ = await asyncio.wait([asyncio.wrap_future(instance.strand.submit(int))], timeout=GRACE_SECONDS)
-            instance.is_busy = not done
+            done, _ = await asyncio.wait([asyncio.wrap_future(instance.thread.submit(int))], timeout=GRACE_SECONDS)
+            instance.is_busy = instance.is_lost = not done
         finally:
-            instance.strand.submit(lambda: _close(instance.env)) if instance.is_busy else self._idle.append(instance)
+            instance.thread.submit(lambda: _close(instance.env)) if instance.is_busy else self._idle.append(instance)
             places.release()
 
 

@@ -65,7 +65,7 @@ class EnvWorkflow(Workflow):
     """All samples of a task reset their instances with the task's seed."""
 
     def __init__(self, make: Callable[[], Any], settings: EnvSettings) -> None:
-        self.settings, self.pool = settings, EnvPool(make, settings.pool_size)
+        self.make, self.settings, self.pool = make, settings, EnvPool(make, settings.pool_size)
         self._template = settings.template or (gem_envs.BOXED if settings.id.startswith("rg:") else PLACEHOLDER)
         is_wrapped = any(name.startswith("concat") for name in settings.wrappers)
         self._history = not is_wrapped if settings.history is None else settings.history

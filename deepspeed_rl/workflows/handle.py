@@ -5,7 +5,7 @@ import itertools
 import operator
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..data.chats import Message, ends_in_a_begun_turn, text_of
 from ..data.control import escape
-from ..data.prompts import render
+from ..data.prompts import is_far_over, render
 from ..experience import Experience
 from ..model.vocabulary import Vocabulary
 from ..rollout.base import Completion, SamplingConfig
 from ..rollout.server import Service, Watcher
+from ..runtime.call_thread import CallThread
 from ..seeds import derive_seed, turn_seed
 from .tool_calls import ToolCall, read_tool_calls
 from .transcript import Transcript
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from .clients import Clients
 
 T = TypeVar("T")
+
+LONG_PROMPT = 50_000  # characters
 
 
 class ContextFull(ValueError):
@@ -92,6 +95,7 @@ class ModelHandle:
         self.outgrew_context = self.is_closed = False
         self._transcript, self._calls = Transcript(self.tokenizer), itertools.count(1)
         self._in_flight: set[Future[Any]] = set()
+        self._preparing: tuple[Any, Future[tuple[Any, list[int]]]] | None = None
         self._replies: set[str] = set()
         self._begun: set[tuple[int, str]] = set()  # the place and the text of each turn that was continued
         self._written: dict[str, str] = {}  # a tool call's id to the reply that it was read from
@@ -174,7 +178,8 @@ class ModelHandle:
         self, messages: list[Message], tools: list[Message] | None, sampling: SamplingConfig,
         watcher: Watcher | None = None,
     ) -> Reply:  # fmt: skip
-        reply = await self.complete(self._render(messages, tools), sampling, watcher)
+        prompt, ids = await self._prepared(messages, tools)
+        reply = await self._reply(prompt, ids, sampling, watcher)
         if tools:
             ids = reply.completion.generated_ids[: -1 if reply.completion.finish_reason == "eos" else None]
             content, reply.tool_calls = read_tool_calls(reply.text, self.model.vocabulary.text(ids, True), tools)
@@ -192,7 +197,31 @@ class ModelHandle:
     async def complete(
         self, prompt: str | Sequence[int], sampling: SamplingConfig, watcher: Watcher | None = None
     ) -> Reply:
-        completion, sequence = await self.take_turn(self._encode(prompt), sampling, watcher)
+        return await self._reply(*await self._prepared(prompt, None), sampling, watcher)
+
+    async def _prepared(self, prompt: Any, tools: list[Message] | None) -> tuple[Any, list[int]]:
+        """The text and the tokens of a prompt or a chat. A long one is worked on in a thread, once for all choices."""
+        is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+        def prepare() -> tuple[Any, list[int]]:
+            text = self._render(prompt, tools) if is_chat else prompt
+            return text, self._encode(text)
+
+        size = sum(100 + len(str(message.get("content"))) for message in prompt) if is_chat else len(prompt)
+        if size < LONG_PROMPT:
+            return prepare()
+        if not self._preparing or self._preparing[0] is not prompt:
+            self._preparing = prompt, CallThread().submit(prepare)
+        try:
+            with self.clock.stopped():
+                work = asyncio.wrap_future(self._preparing[1])
+                await asyncio.sleep(0)  # the call's other choices come now, however soon the work ends
+                return await work
+        finally:
+            self._preparing = None  # the list may grow
+
+    async def _reply(self, prompt: Any, ids: list[int], sampling: SamplingConfig, watcher: Watcher | None) -> Reply:
+        completion, sequence = await self.take_turn(ids, sampling, watcher)
         vocabulary = self.model.vocabulary
         body = len(completion.generated_ids) - (completion.finish_reason == "eos")
         text = vocabulary.text(completion.generated_ids[:body])
@@ -222,7 +251,11 @@ class ModelHandle:
 
     def _encode(self, prompt: str | Sequence[int]) -> list[int]:
         if isinstance(prompt, str):
-            return self._transcript.encode(render(prompt, self.tokenizer, "The call"))
+            text, limit = render(prompt, self.tokenizer, "The call"), self.model.service.max_tokens
+            if is_far_over(text[self._transcript.known_prefix(text)[0] :], self.tokenizer, limit):
+                self.outgrew_context = True
+                raise ContextFull(f"The prompt has over {limit} tokens, which is what the context holds.")
+            return self._transcript.encode(text)
         return list(map(operator.index, prompt))
 
     def _render(self, messages: list[Message], tools: list[Message] | None) -> str:

@@ -21,6 +21,7 @@ from .handle import ModelHandle, Reply
 Json = dict[str, Any]
 
 MAX_CHOICES = 64
+MAX_STOP_CHARACTERS = 10_000
 UNHEEDED = ("response_format", "logit_bias", "frequency_penalty", "presence_penalty", "logprobs", "echo", "suffix")
 
 
@@ -49,6 +50,8 @@ class Call(BaseModel):
 
     async def run(self, model: ModelHandle, is_policy: bool, watch: Callable[[int, list[int]], None]) -> list[Reply]:
         sampling = model.narrowed(self.max_completion_tokens or self.max_tokens, self.stop or ())
+        if sum(map(len, sampling.stop)) > MAX_STOP_CHARACTERS:  # the engine's thread searches for them
+            raise ValueError(f"stop may have {MAX_STOP_CHARACTERS:,} characters in all.")
         asked = {key: value for key in ("temperature", "top_p") if (value := getattr(self, key)) is not None}
         if not is_policy:
             sampling = replace(sampling, **asked)
@@ -150,12 +153,15 @@ class ChatCall(Call):
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
 
+    @functools.cached_property
+    def _conversation(self) -> list[Json]:
+        return [message.for_template() for message in self.messages]
+
     async def _ask(self, model: ModelHandle, sampling: SamplingConfig, watcher: Watcher | None) -> Reply:
         if self.tool_choice not in (None, "auto", "none"):
             warn_once("The endpoint cannot force a tool call, and treats every tool_choice but 'none' as 'auto'.")
-        messages = [message.for_template() for message in self.messages]
         # Whether a text is a tool call is known only at its end, so with tools it comes in one piece.
-        reply = await model.answer(messages, self.tools, sampling, None if self.tools else watcher)
+        reply = await model.answer(self._conversation, self.tools, sampling, None if self.tools else watcher)
         if self.tool_choice == "none":
             reply.message = {"role": "assistant", "content": reply.text}
         return reply

@@ -14,7 +14,7 @@ from ..errors import InputError, first_line
 from ..experience import Task
 from ..plugins import import_extra, loaded_files
 from ..rollout.server import EngineServer
-from ..threads import CLOSING_SECONDS, LoopThread
+from ..runtime.threads import CLOSING_SECONDS, LoopThread
 from .relay import Relay
 from .results import Status
 from .runner import Result

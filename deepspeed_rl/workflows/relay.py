@@ -12,7 +12,7 @@ from ..experience import Task
 from ..rewards.reward import Reward
 from ..rollout.base import Completion, SamplingConfig
 from ..rollout.server import Watcher
-from ..threads import settle
+from ..runtime.threads import settle
 from .runner import Result, WorkflowRunner
 
 POLL_SECONDS = 0.25  # how old the runner's idea of the policy version may be

@@ -16,14 +16,19 @@ from ..rewards.scorer import RewardError
 from ..rollout.base import SamplingConfig
 from ..rollout.server import EngineServer
 from ..rollout.streaming import StreamingEngine
+from ..runtime.call_thread import CallThread
+from ..runtime.states import stateful
+from ..runtime.threads import CLOSING_SECONDS, LoopThread, is_async
+from ..runtime.user_loop import UserLoop, current_user_loop
 from ..seeds import derive_seed, episode_seed
-from ..threads import CLOSING_SECONDS, LoopThread, Strand, is_async
 from .clients import AuxiliarySettings, Clients
 from .environment import EnvWorkflow
 from .handle import Clock, ContextFull, Model, ModelHandle, SyncModelHandle
+from .instances import Instances
 from .results import Status, as_episode, mean_metrics
 from .single_turn import is_single_turn, sample_group
-from .workflow import SingleTurn, Workflow
+from .tools import ToolUse
+from .workflow import SingleTurn
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +74,8 @@ class WorkflowRunner:
         for model in self._model, self._eval_model:
             model.sampling.check()
         self._clients = Clients({name: self._auxiliary(each) for name, each in (auxiliary_models or {}).items()})
-        self._spare: dict[type, list[tuple[dict[str, Any], Workflow, Strand]]] = {}
+        self._instances: list[Instances] = []
+        self._users = UserLoop(timeout)
         self._environments: set[EnvWorkflow] = set()
         self._logged: set[str] = set()
         self._thread = LoopThread("workflows")
@@ -106,7 +112,35 @@ class WorkflowRunner:
             for _ in range(10):
                 await asyncio.sleep(0)
 
-        wait([self._thread.submit(take_turns())], timeout=1)  # a workflow may be blocking the loop
+        async def in_both_loops() -> None:
+            await take_turns()
+            if self._users.is_used:
+                await self._users.call(take_turns)
+                await take_turns()
+
+        wait([self._thread.submit(in_both_loops())], timeout=1)  # a workflow may be blocking its loop
+
+    def state_keeper(self, workflow: Any, arguments: dict[str, Any]) -> tuple[Any, Any] | None:
+        """For checkpoints: a function that returns the workflow's state, and one that loads it."""
+        holder: Any = None
+        if isinstance(workflow, EnvWorkflow):
+            self._environments.add(workflow)
+            if isinstance(kind := getattr(workflow.make, "func", workflow.make), type) and not stateful(kind):
+                return None
+            holder = workflow.pool
+        elif isinstance(workflow, type) and stateful(workflow):
+            holder = self._instances_of(workflow, arguments)
+        elif owner := stateful(workflow):
+            return owner.state_dict, owner.load_state_dict
+
+        async def run(method: Any, *state: Any) -> Any:
+            current_user_loop.set(self._users)
+            return await asyncio.wait_for(method(*state), self.timeout)
+
+        return holder and (
+            lambda: self._thread.submit(run(holder.states)).result(),
+            lambda states: self._thread.submit(run(holder.load_states, states)).result(),
+        )
 
     def is_alive(self) -> bool:
         return self._thread.is_alive()
@@ -116,6 +150,7 @@ class WorkflowRunner:
         if self.is_alive():
             wait([self._thread.submit(self._close())], timeout=3 * CLOSING_SECONDS)
             self._thread.close()
+            self._users.close()
             self._clients.close()
 
     def __enter__(self) -> "WorkflowRunner":
@@ -129,7 +164,10 @@ class WorkflowRunner:
             for task in running:
                 task.cancel()
             await asyncio.wait(running, timeout=CLOSING_SECONDS)
-        await asyncio.gather(self._clients.close_async_clients(), *(env.close() for env in self._environments))
+        current_user_loop.set(self._users)
+        if self._users.is_used:
+            await asyncio.wait([asyncio.ensure_future(self._users.call(self._clients.close_async_clients))], timeout=1)
+        await asyncio.gather(*(env.close() for env in self._environments))
 
     def _auxiliary(self, model: Any) -> Model | AuxiliarySettings:
         if isinstance(model, Mapping | AuxiliarySettings):
@@ -139,6 +177,7 @@ class WorkflowRunner:
 
     async def _play(self, task: Task, runs: range) -> Result:
         start = time.perf_counter()
+        current_user_loop.set(self._users)
         if task.seed is None:
             task = replace(task, seed=derive_seed(self._model.sampling.seed or 0, task.batch_id, task.task_id))
         try:
@@ -148,7 +187,7 @@ class WorkflowRunner:
             elif task.reward:
                 reward = Reward(task.reward, RewardContext(self._model.vocabulary))
                 await reward.score_early(task, episodes, self.server.version)
-                await Strand().call(reward.finish, [task] * len(episodes), episodes, self.server.version)
+                await CallThread().call(reward.finish, [task] * len(episodes), episodes, self.server.version)
             else:
                 _reward_those_that_gave_up(episodes)
         except RewardError as error:
@@ -210,34 +249,41 @@ class WorkflowRunner:
         return [as_episode(result, run_id, version) for result, run_id in zip(results, ids, strict=True)]
 
     async def _within_timeout(self, work: "asyncio.Future[Any]", clock: Clock) -> None:
-        pause = self.timeout and self.timeout / 10
+        lost = self._users.lost_seconds
         while not work.done():
+            before, lost = lost, self._users.lost_seconds
+            clock.forgive(lost - before)  # whoever blocks the users' loop has a limit for that
             if self.timeout is not None and clock.seconds >= self.timeout:
                 raise TimeoutError(f"The workflow took more than {self.timeout:g} s of its own.")
-            start = time.monotonic()
-            await asyncio.wait([work], timeout=pause)
-            if pause and (late := time.monotonic() - start - pause) > pause:  # some workflow has blocked the loop
-                clock.forgive(late)
+            await asyncio.wait([work], timeout=self.timeout and self.timeout / 10)
 
     async def _call_workflow(self, task: Task, handle: ModelHandle) -> Any:
         kind: Any = SingleTurn() if task.workflow is None else task.workflow
         check_workflow(kind)
-        workflow, strand, spare = kind, Strand(), []
         if isinstance(kind, EnvWorkflow):
             self._environments.add(kind)
+        if type(kind) in (SingleTurn, EnvWorkflow, ToolUse):  # ours, which never block
+            return await kind.run(task, handle)
+        if not isinstance(kind, type):
+            return await self._call_run(kind, CallThread(), task, handle)
+        instances, is_sound = self._instances_of(kind, task.workflow_args), False
+        instance = await instances.take(task)
         try:
-            if isinstance(kind, type):
-                spare = self._spare.setdefault(kind, []) if getattr(kind, "resettable", False) else []
-                if used := next((entry for entry in spare if entry[0] == task.workflow_args), None):
-                    spare.remove(used)
-                    _, workflow, strand = used
-                    await strand.call(workflow.reset, task)
-                else:
-                    workflow = await strand.call(kind, **task.workflow_args)
-            run = getattr(workflow, "run", workflow)
-            model = handle if is_async(run) else SyncModelHandle(handle, self._thread.loop)
-            result = await strand.call(run, task, model, **(task.workflow_args if run is kind else {}))
-        except (SystemExit, KeyboardInterrupt) as error:
-            raise RuntimeError(f"{error!r} was raised") from error
-        spare.append((task.workflow_args, workflow, strand))  # only after a run that went well
+            result, is_sound = await self._call_run(*instance, task, handle), True
+        finally:
+            instances.give_back(instance, is_sound)
         return result
+
+    async def _call_run(self, workflow: Any, thread: CallThread, task: Task, handle: ModelHandle) -> Any:
+        run = getattr(workflow, "run", workflow)
+        model = handle if is_async(run) else SyncModelHandle(handle, self._thread.loop)
+        return await thread.call(run, task, model, **(task.workflow_args if run is workflow else {}))
+
+    def _instances_of(self, kind: type, arguments: dict[str, Any]) -> Instances:
+        for instances in self._instances:
+            if instances.kind is kind and instances.arguments == arguments:
+                return instances
+        instances = Instances(kind, arguments)
+        if getattr(kind, "resettable", False):
+            self._instances.append(instances)
+        return instances

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ..experience import Experience, ExperienceId, Task
 from ..rollout.base import Completion
+from ..runtime.threads import all_results
 from ..seeds import episode_seed, turn_seed
-from ..threads import all_results
 from .handle import Model
 
 

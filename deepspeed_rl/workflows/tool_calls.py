@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from ..data.chats import Message
 
+MAX_DEPTH = 50
+
 
 class ToolCall(NamedTuple):
     name: str
@@ -36,6 +38,11 @@ def _after_thinking(text: str, raw_text: str, tools: list[Message]) -> tuple[str
     return text, []
 
 
+def _depth(value: Any) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + max(map(_depth, inner), default=0)
+
+
 def _from_json(text: str) -> list[ToolCall]:
     try:
         value, _ = json.JSONDecoder().raw_decode(text.strip())
@@ -46,6 +53,8 @@ def _from_json(text: str) -> list[ToolCall]:
             if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
                 return [ToolCall("", {}, 'a call is one JSON object with a "name" and an object of "arguments"')]
             json.dumps([call["name"], arguments], ensure_ascii=False).encode()  # half a surrogate pair is no text
+            if _depth(arguments) > MAX_DEPTH:  # the next turn could not be rendered
+                return [ToolCall("", {}, "the arguments are nested too deeply")]
             calls.append(ToolCall(call["name"], arguments))
         return calls
     except (ValueError, RecursionError) as error:
@@ -61,6 +70,7 @@ def _from_xml(text: str, tools: list[Message]) -> ToolCall:
     for key, value in re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", text, re.DOTALL):
         try:
             arguments[key] = value if schema.get(key, {}).get("type") == "string" else json.loads(value)
+            arguments[key] = value if _depth(arguments[key]) > MAX_DEPTH else arguments[key]
         except (ValueError, RecursionError):
             arguments[key] = value
     return ToolCall(name, arguments)

@@ -10,7 +10,7 @@ from transformers.utils.chat_template_utils import parse_google_format_docstring
 
 from ..errors import InputError, first_line, suggest
 from ..experience import Experience, Task
-from ..threads import Strand
+from ..runtime.call_thread import CallThread
 from .handle import ContextFull, ModelHandle
 from .observations import MAX_OBSERVATION_CHARS, MAX_TURNS, shorten
 from .tool_calls import ToolCall
@@ -52,7 +52,7 @@ class Tool:
         except pydantic.ValidationError as errors:
             problems = (f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in errors.errors())
             raise ValueError("; ".join(problems)) from None
-        result = await Strand().call(self.function, **checked)
+        result = await CallThread().call(self.function, **checked)
         return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
 
 

@@ -1,14 +1,13 @@
-"""Between sync and async code. The threads are daemons, so that user code that hangs cannot keep a run alive."""
+"""Between sync and async code."""
 
 import asyncio
 import inspect
-import queue
-import threading
-import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
+
+from .devices import start_thread
 
 T = TypeVar("T")
 
@@ -55,21 +54,20 @@ class LoopThread:
     def __init__(self, name: str) -> None:
         self.loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
         self.main = self.loop.create_task(self._run())
-        self._thread = threading.Thread(target=self._spin, name=name, daemon=True)
-        self._thread.start()
+        self.thread = start_thread(self._spin, name)
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     def is_alive(self) -> bool:
-        return self._thread.is_alive() and not self._closing.is_set()
+        return self.thread.is_alive() and not self._closing.is_set()
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         """Cancels what still runs, and lets it clean up."""
         if self.is_alive():
             self.loop.call_soon_threadsafe(self._closing.set)
-            self._thread.join(2 * CLOSING_SECONDS)
-            if not self._thread.is_alive():
+            self.thread.join(2 * CLOSING_SECONDS if wait else 0)
+            if not self.thread.is_alive():
                 self.loop.close()
 
     def _spin(self) -> None:
@@ -83,37 +81,3 @@ class LoopThread:
             for task in others:
                 task.cancel()
             await asyncio.wait(others, timeout=CLOSING_SECONDS)
-
-
-class Strand:
-    """Runs sync calls one after another, always in the same thread, as database connections and browsers require."""
-
-    def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[Any] | None = None
-
-    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """An async function runs in the caller's loop instead."""
-        if is_async(function):
-            return await function(*args, **kwargs)
-        result = await asyncio.wrap_future(self.submit(lambda: function(*args, **kwargs)))
-        return await result if inspect.isawaitable(result) else result
-
-    def submit(self, function: Callable[[], T]) -> "Future[T]":
-        if self._calls is None:
-            self._calls = queue.SimpleQueue()
-            threading.Thread(target=self._work, args=(self._calls,), daemon=True).start()
-            weakref.finalize(self, self._calls.put, None)
-        future: Future[T] = Future()
-        self._calls.put((future, function))
-        return future
-
-    @staticmethod
-    def _work(calls: "queue.SimpleQueue[Any]") -> None:
-        for future, function in iter(calls.get, None):
-            try:
-                if not future.cancelled():
-                    settle(future, function())
-            except BaseException as error:
-                is_plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
-                settle(future, error if is_plain else RuntimeError(f"{error!r} was raised"))  # asyncio chokes on those
-            del future, function  # they may hold the strand

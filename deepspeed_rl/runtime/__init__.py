@@ -1,0 +1,1 @@
+"""Ranks, signals, threads and child processes."""
