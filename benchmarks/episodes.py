@@ -10,7 +10,8 @@ from typing import Any
 from workloads import WORKLOADS, machine, now, print_table
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, Task, WorkflowRunner, build_rollout
-from deepspeed_rl.workflows.environment import EnvSettings, EnvWorkflow
+from deepspeed_rl.config.tasks import EnvSettings
+from deepspeed_rl.workflows.environment import EnvWorkflow
 
 SLEEP_SECONDS, TURNS, EPISODES = 0.1, 10, 64
 

@@ -13,19 +13,22 @@ import statistics
 import tempfile
 import time
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from step import setting
 from workloads import WORKLOADS, add_tuning_option, machine, print_table, turn_off
 
 from deepspeed_rl import Callback, Trainer
-from deepspeed_rl.rollout import decoder, graphs, hybrid
-from deepspeed_rl.training import loop
-from deepspeed_rl.training.heap import sparing_old_objects
-from deepspeed_rl.training.memory import MOST_TOKENS
-from deepspeed_rl.training.step_data import StepData
-from deepspeed_rl.training.update import Updater
+from deepspeed_rl.experience import Experience, Task, episodes_of
+from deepspeed_rl.model.memory_plan import MOST_TOKENS
+from deepspeed_rl.output.metrics import step_metrics
+from deepspeed_rl.rollout import decoder, graphs
+from deepspeed_rl.rollout.engines import hybrid
+from deepspeed_rl.runtime.memory import sparing_old_objects
+from deepspeed_rl.training import collector, step
+from deepspeed_rl.training.step_data import BatchLimits, StepData
+from deepspeed_rl.workflows.results import Group
 
 WORKLOAD = "tiny-standard"
 DECODE_STEP, PREFILL = 1.7e-3, 3.3e-6  # seconds; the second for a token
@@ -62,11 +65,16 @@ def plan_update(share: bytes, ranks: int, settings: Any) -> float:
     """From the exchanged bytes to this rank's micro-batches."""
     with patch("torch.distributed.get_world_size", return_value=ranks), sparing_old_objects():
         start = time.perf_counter()
-        groups = [group for _ in range(ranks) for group in pickle.loads(share)]
-        loop.step_metrics(groups, [], [], 0)
-        data = StepData([group.episodes for group in groups], 0, torch.device("cpu"))
+        groups = [
+            Group(0, Task(), status, episodes_of(map(Experience.from_record, records)))
+            for _ in range(ranks)
+            for status, records in pickle.loads(share)
+        ]
+        step_metrics(groups, [], [], 0)
+        limits = BatchLimits(torch.device("cpu"), 1, MOST_TOKENS["cuda"])
+        data = StepData([group.episodes for group in groups], 0, limits)
         data.rollouts(settings, WORKLOADS[WORKLOAD].new_tokens)
-        data.micro_batches(list(range(len(data.sequences))), MOST_TOKENS["cuda"], None, is_packed=True)
+        data.pack(torch.ones(data.actions, dtype=torch.bool), Mock(can_pack=True))
         return time.perf_counter() - start
 
 
@@ -81,18 +89,19 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as config["rl"]["output_dir"],
         patch.object(graphs, "can_capture", return_value=True),
-        patch.object(graphs, "Recorder") as recorder,
+        patch.object(graphs, "GraphRecorder") as recorder,
         patch.object(decoder, "Burst", device.burst_class()),
         patch.object(hybrid, "prefill", lambda _, parts, __: device.add(sum(len(p.tokens) for p in parts) * PREFILL)),
-        patch.object(Updater, "__call__", return_value={}),
-        patch.object(loop, "step_metrics", wraps=loop.step_metrics) as metrics,
+        patch.object(step, "learn", return_value={}),
+        patch.object(collector, "step_metrics", wraps=step_metrics) as metrics,
     ):
         recorder().capture.return_value = lambda: device.add(DECODE_STEP)
         trainer = Trainer(config, **objects, callbacks=[device])
         history = trainer.train()[2:]
-    share = pickle.dumps([group._replace(task=None) for group in metrics.call_args.args[0]])
+    groups = metrics.call_args.args[0]
+    share = pickle.dumps([(group.status, [each.to_record() for (each,) in group.episodes]) for group in groups])
     plan = functools.partial(plan_update, share, settings=trainer._job.algorithm.settings)
-    rows = {"a rollout": statistics.median(step["idle"] for step in history)}
+    rows = {"a rollout": statistics.median(row["idle"] for row in history)}
     rows |= {f"planning the update, ranks: {ranks}": min(plan(ranks) for _ in range(3)) for ranks in (1, 8, 64)}
     print("On", machine())
     print_table({name: {"ms": 1000 * seconds} for name, seconds in rows.items()})

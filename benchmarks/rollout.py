@@ -15,7 +15,8 @@ from floor import floor, measure_device
 from workloads import DEVICE, ON_GPU, WORKLOADS, Workload, machine, now, print_table, report, run_alone
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
-from deepspeed_rl.model.lora import LoraSettings, add_adapter
+from deepspeed_rl.config.settings import LoraSettings
+from deepspeed_rl.model.lora import add_adapter
 
 Generate = Callable[[list[int]], None]  # takes each row's number of new tokens
 

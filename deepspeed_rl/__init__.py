@@ -18,8 +18,8 @@ if TYPE_CHECKING:
         SamplingConfig,
         build_rollout,
     )
+    from .run.trainer import Trainer
     from .training.callbacks import Callback
-    from .training.trainer import Trainer
     from .workflows.results import Status
     from .workflows.runner import WorkflowRunner
     from .workflows.workflow import Workflow
@@ -33,7 +33,7 @@ __all__ = [
 # Lightest first. transformers and DeepSpeed take seconds to import, and a reward's worker or a buffer needs neither.
 _HOMES = (
     "experience", "buffer.versions", "buffer.replay", "training.callbacks", "workflows.results", "rollout",
-    "workflows.workflow", "workflows.runner", "buffer.async_engine", "training.trainer",
+    "workflows.workflow", "workflows.runner", "buffer.async_engine", "run.trainer",
 )  # fmt: skip
 
 

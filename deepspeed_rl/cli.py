@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from .config import read_config
+from .config.reading import read_config
 from .errors import explain, printable
 from .runtime import reaper
 
@@ -45,14 +45,13 @@ class _Printable(logging.Formatter):
 
 def _run(arguments: argparse.Namespace, is_first_rank: bool) -> None:
     config = read_config(arguments.config, arguments.set)
-    from .training.standalone import table  # slow to import, so a bad config is reported first
-    from .training.trainer import Trainer
+    from .run.trainer import Trainer  # slow to import, so a bad config is reported first
 
     trainer = Trainer(config)
     if arguments.eval_only is not False:
         metrics = trainer.evaluate(arguments.eval_only)
-        if is_first_rank:
-            print(table(metrics))
+        for key in sorted(metrics) if is_first_rank else ():
+            print(printable(f"{key:<{max(map(len, metrics))}}  {metrics[key]:.4g}"))
     elif not arguments.dry_run and arguments.export is None:
         trainer.train()
     elif is_first_rank:
@@ -69,8 +68,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         with ExitStack() as stack:
             if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # first of all: a file may be missing on one machine only
-                from .training.ranks import local_device
-                from .training.watch import watching
+                from .runtime.ranks import local_device
+                from .runtime.watch import watching
 
                 watch = stack.enter_context(watching(local_device()))
             _run(arguments, is_first_rank)

@@ -2,11 +2,17 @@
 
 import copy
 import itertools
+import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 Prompt = str | list[dict[str, Any]]
+
+# An experience's long lists, and the type that each travels as. Expert routing or an image's pixels would join these.
+_ARRAY_TYPES = {"tokens": "i", "action_mask": "?", "logprobs": "d", "versions": "i"}
 
 
 @dataclass
@@ -61,6 +67,8 @@ class Experience:
     info: dict[str, Any] = field(default_factory=dict)
     turn_lengths: list[int] = field(default_factory=list)  # actions in each turn; empty: one turn
     turn_rewards: list[float] = field(default_factory=list)  # empty: `reward` comes with the last turn
+    scores: dict[str, float | None] = field(default_factory=dict)  # by reward. None: does not apply; NaN: was lost
+    temperature: float | None = None  # of the sampling, and so of the update. None: filled in by the runner
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -70,6 +78,10 @@ class Experience:
     @property
     def generated_ids(self) -> list[int]:
         return list(itertools.compress(self.tokens, self.action_mask))
+
+    @property
+    def action_count(self) -> int:
+        return len(self.array("logprobs"))
 
     @property
     def log_probs(self) -> list[float]:
@@ -88,6 +100,38 @@ class Experience:
         if count and False not in self.action_mask[-count:]:  # as usual, the sequence ends with them
             return list(self.tokens[-count:])
         return self.generated_ids[sum(self.turn_lengths[:-1]) :]
+
+    def to_record(self) -> dict[str, Any]:
+        """The one form for other processes and for the disk: plain values, which outlast classes."""
+        record = {each.name: getattr(self, each.name) for each in fields(Experience)}
+        return record | {"id": tuple(self.id)} | {name: self.array(name).tobytes() for name in _ARRAY_TYPES}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Experience":
+        """A long list is made when it is first read. Every rank gets all ranks' tokens, and reads them by `array`."""
+        experience = cls(**record)
+        experience.id = ExperienceId(*experience.id)
+        vars(experience)["_bytes"] = {name: vars(experience).pop(name) for name in _ARRAY_TYPES}
+        return experience
+
+    def array(self, name: str) -> np.ndarray:
+        """One of the long lists, read-only."""
+        kind, values = _ARRAY_TYPES[name], vars(self).get(name)
+        data = vars(self)["_bytes"][name] if values is None else struct.pack(f"{len(values)}{kind}", *values)
+        return np.frombuffer(data, kind)
+
+    def with_lists(self) -> "Experience":
+        """In place, for users' code, which may read `vars`."""
+        vars(self).update({name: getattr(self, name) for name in _ARRAY_TYPES})
+        vars(self).pop("_bytes", None)
+        return self
+
+    if not TYPE_CHECKING:  # or type checkers would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in vars(self).get("_bytes", ()):
+                raise AttributeError(f"'Experience' object has no attribute {name!r}")
+            return vars(self).setdefault(name, self.array(name).tolist())
 
 
 def episodes_of(experiences: Iterable[Experience]) -> list[list[Experience]]:

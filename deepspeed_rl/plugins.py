@@ -61,6 +61,11 @@ def load_object(spec: str, folder: Path, key: str) -> Any:
     return getattr(module, name)
 
 
+def integration(name: str) -> Any:
+    """A module in integrations/. Those import the core, so the core cannot import them."""
+    return importlib.import_module(f"{__package__}.integrations.{name}")
+
+
 def import_extra(name: str, extra: str, user: str) -> Any:
     try:
         return importlib.import_module(name)

@@ -5,7 +5,7 @@ import importlib
 import deepspeed
 
 for name in (
-    "deepspeed_rl.training.trainer",
+    "deepspeed_rl.run.trainer",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "transformers.models.llama.modeling_llama",
     "peft",

@@ -83,7 +83,7 @@ def test_a_local_judge(config, chat_model):
 
 @pytest.mark.parametrize("name", ["letter_counting", "guessing_game", "calculator", "openai_agent"])
 def test_the_examples(name, chat_model, tmp_path):
-    from deepspeed_rl.config import read_config
+    from deepspeed_rl.config.reading import read_config
 
     pytest.importorskip("openai")
     small = [f"rl.model={chat_model}", f"rl.output_dir={tmp_path}", "rl.steps=1", "rl.prompts_per_step=2"]

@@ -9,10 +9,9 @@ import torch
 
 from deepspeed_rl.algorithms import losses
 from deepspeed_rl.algorithms.advantages import ADVANTAGES, Rollouts, whiten
-from deepspeed_rl.algorithms.settings import PRESETS, AlgorithmSettings
+from deepspeed_rl.config.algorithm import PRESETS, AlgorithmSettings
 from deepspeed_rl.experience import Experience
-from deepspeed_rl.training.compact import compacted
-from deepspeed_rl.training.step_data import StepData
+from deepspeed_rl.training.step_data import BatchLimits, StepData
 
 NONE = math.nan
 
@@ -193,7 +192,9 @@ def test_rloos_gradient_is_trls_but_for_the_denominator():
     torch.testing.assert_close(ours * LENGTHS.sum(), theirs * len(LENGTHS))
 
 
-@pytest.mark.parametrize("form", [lambda experience: experience, compacted], ids=["lists", "arrays"])
+@pytest.mark.parametrize(
+    "form", [lambda e: e, lambda e: Experience.from_record(e.to_record())], ids=["lists", "arrays"]
+)
 def test_a_turns_reward_lies_on_the_nearest_action_of_its_own_episode(form):
     def sequence(lengths, rewards):
         n = sum(lengths)
@@ -205,6 +206,8 @@ def test_a_turns_reward_lies_on_the_nearest_action_of_its_own_episode(form):
         [sequence([0], [8.0])],
         [sequence([0, 2], [16.0, 32.0])],
     ]
-    rollouts = StepData([episodes], 0, torch.device("cpu")).rollouts(AlgorithmSettings(overlong_penalty=0), 100)
+    rollouts = StepData([episodes], 0, BatchLimits(torch.device("cpu"), 1, 99)).rollouts(
+        AlgorithmSettings(overlong_penalty=0), 100
+    )
     assert rollouts.rewards.tolist() == [7, 8, 48] and rollouts.episode.tolist() == [0, 0, 0, 2, 2]
     assert rollouts.turn.tolist() == [0, 0, 2, 1, 1] and rollouts.action_rewards.tolist() == [0, 3, 4, 16, 32]

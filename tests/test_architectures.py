@@ -9,7 +9,7 @@ from ranks import train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
-from deepspeed_rl.model.policy import Policy, Row
+from deepspeed_rl.model.policy import Row
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 WINDOW = {"sliding_window": 6}
@@ -61,8 +61,8 @@ def assert_decodes_like_transformers(model, rollout, prompts, update=0.1):
 def assert_trains_like_transformers(model, is_packed):
     (prompt, other), responses = tiny.prompts(9, 3), tiny.prompts(8, 2, 5, seed=1)
     pairs = list(zip([prompt, other, prompt], responses, strict=True))
-    rows = [Row(np.array(p + r), np.array([False] * len(p) + [True] * len(r))) for p, r in pairs]
-    ours = Policy(model, 0.7, is_packed)(rows, model.device)[0]
+    rows = [Row(np.array(p + r), np.array([False] * len(p) + [True] * len(r)), 0.7) for p, r in pairs]
+    ours = tiny.policy(model, is_packed)(rows, model.device)[0]
     expected = torch.cat([tiny.plain_logprobs(model, p, r, 0.7) for p, r in pairs])
     results = [
         (x, *torch.autograd.grad(x.mean(), model.parameters(), materialize_grads=True)) for x in (ours, expected)

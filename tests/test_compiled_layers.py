@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
 from deepspeed_rl.kernels import packed_attention
 from deepspeed_rl.model.forward import compile_layers
-from deepspeed_rl.model.policy import Policy, Row
+from deepspeed_rl.model.policy import Row
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_training_layers_compile_once_without_a_break(compiler, kind, window, mo
     monkeypatch.setattr(packed_attention, "GPU_HAS_FLASH", True)
     monkeypatch.setattr(packed_attention, "flash_attn_varlen_func", None)
     meta = torch.device("meta")
-    policy = Policy(tiny.model(kind, num_hidden_layers=3, sliding_window=window).to(meta, torch.bfloat16), 1.0)
+    policy = tiny.policy(tiny.model(kind, num_hidden_layers=3, sliding_window=window).to(meta, torch.bfloat16))
     assert len(compile_layers(policy.model)) == 3
     for lengths in (33,), (9, 2, 5), (2,), (100, 70), (3, 3, 3, 3, 3):  # the first packs as many tokens as the width
         rows = [Row(np.array(tokens), np.arange(len(tokens)) > 0) for tokens in tiny.prompts(*lengths)]
@@ -41,7 +41,7 @@ def test_training_layers_compile_once_without_a_break(compiler, kind, window, mo
 def test_prefill_and_decode_compile_once_each_for_all_sizes(compiler, tokenizer, stand_in_graphs, monkeypatch):
     from deepspeed_rl.rollout import graphs
 
-    monkeypatch.setattr(graphs.Recorder, "capture", lambda _, step: step)
+    monkeypatch.setattr(graphs.GraphRecorder, "capture", lambda _, step: step)
     model = tiny.model(num_hidden_layers=3, intermediate_size=256)  # so that q, k and v merge
     rollout = build_rollout(RolloutConfig(use_graph_capture=True, kv_cache_tokens=4096), model, tokenizer)
     monkeypatch.setattr("deepspeed_rl.model.forward.LAYER_VARIANTS", 2)

@@ -6,9 +6,9 @@ import tiny
 import torch
 
 from deepspeed_rl import Trainer
-from deepspeed_rl.config import read_config
+from deepspeed_rl.config.deepspeed_part import resolve_deepspeed
+from deepspeed_rl.config.reading import read_config
 from deepspeed_rl.errors import InputError
-from deepspeed_rl.training.deepspeed_config import Run, resolve
 
 
 def test_overrides_take_json_or_a_bare_string(config):
@@ -113,7 +113,7 @@ def test_batch_keys_keep_their_meaning():
             "train_micro_batch_size_per_gpu": micro,
             "gradient_accumulation_steps": steps,
         }
-        return resolve(keys, Run(64, 2, torch.device("cpu")))[1]
+        return resolve_deepspeed(read_config(keys | {"rl": {}}), 2, torch.device("cpu"), 32)[1:3]
 
     assert [batching(), batching(32), batching(micro=4), batching(micro=4, steps=2), batching(32, steps=2)] == [
         (64, None), (32, None), (64, 4), (16, 4), (32, 8),

@@ -5,10 +5,11 @@ import pytest
 import tiny
 
 from deepspeed_rl import Trainer
+from deepspeed_rl.config.tasks import DataSettings
 from deepspeed_rl.data import files, tasks
 from deepspeed_rl.data.locate import read_rows
-from deepspeed_rl.data.settings import DataSettings
-from deepspeed_rl.data.tasks import TaskTable, header_names, row_at
+from deepspeed_rl.data.order import row_at
+from deepspeed_rl.data.tasks import TaskTable, header_names
 from deepspeed_rl.errors import InputError
 
 ROWS = [

@@ -10,7 +10,8 @@ import pytest
 import tiny
 
 from deepspeed_rl import Task
-from deepspeed_rl.workflows.environment import EnvSettings, EnvWorkflow, env_maker
+from deepspeed_rl.config.tasks import EnvSettings
+from deepspeed_rl.workflows.environment import EnvWorkflow, env_maker
 
 
 def play(kind, chatml=None, **settings):

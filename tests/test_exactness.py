@@ -5,7 +5,7 @@ import pytest
 import tiny
 from ranks import train
 
-from deepspeed_rl.config import _override
+from deepspeed_rl.config.reading import _override
 
 OFFLOAD = ['zero_optimization.offload_optimizer={"device": "cpu"}']
 CASES = {f"stage {stage}": [f"zero_optimization.stage={stage}", "rl.micro_batch_tokens=24"] for stage in range(4)}

@@ -1,6 +1,7 @@
 """What only a GPU can show. They run with TEST_DEVICE=cuda, beside the kernels' tests."""
 
 import json
+import warnings
 
 import plain_grpo
 import pytest
@@ -41,9 +42,22 @@ def test_an_arena_gives_memory_back_and_its_graph_survives():
     assert arena.bytes[: GIB // 2].eq(5).all()
 
 
+@torch.no_grad()
+def waits_for_the_device(module, hidden):
+    """Whether routing does depends on the card, the dtype and transformers' version."""
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            module(hidden)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return any("called a synchronizing" in str(each.message) for each in caught)
+
+
 @pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-4), (torch.bfloat16, 0.3)])
 @pytest.mark.parametrize("kind", ["qwen2", "gemma2", "qwen3_moe"])
-def test_graphs_decode_what_the_plain_forward_computes(kind, dtype, atol, tokenizer):
+def test_graphs_decode_what_the_plain_forward_computes(kind, dtype, atol, tokenizer, caplog):
     experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32} if "moe" in kind else {}
     model = tiny.model(kind, head_dim=16, sliding_window=6, **experts).to(tiny.DEVICE, dtype)
     rollout = build_rollout(RolloutConfig(use_graph_capture=True), model, tokenizer)
@@ -55,7 +69,11 @@ def test_graphs_decode_what_the_plain_forward_computes(kind, dtype, atol, tokeni
         with torch.no_grad():
             model.model.layers[0].self_attn.v_proj.weight.neg_()
     steps = [step for _, step in rollout._decoder._captured.values()]
-    assert experts or all(isinstance(step.__self__, torch.cuda.CUDAGraph) for step in steps)
+    waits = bool(experts) and waits_for_the_device(
+        model.model.layers[0].mlp, torch.ones(1, 8, 32).to(tiny.DEVICE, dtype)
+    )
+    assert {isinstance(step.__self__, torch.cuda.CUDAGraph) for step in steps} == {not waits}
+    assert ("without CUDA graphs" in caplog.text) == waits
 
 
 @pytest.mark.parametrize("stage", range(4))

@@ -16,9 +16,8 @@ from test_resume import varied
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.errors import InputError
-from deepspeed_rl.model.arena import _free_in_container
-from deepspeed_rl.model.policy import Policy, Row
-from deepspeed_rl.training.memory import MemoryPlan
+from deepspeed_rl.model.policy import Row
+from deepspeed_rl.runtime.memory import _free_in_container
 
 
 def test_running_out_of_memory_names_the_setting(config):
@@ -50,12 +49,12 @@ def test_the_plan_counts_a_reward_model(config, tmp_path, tokenizer):
     job = Trainer(config)._job
     (scorer,) = job.sources[0].reward.scorers.values()
     scorer.start()
-    assert MemoryPlan(job, ranks=1).held["reward models"] == sum(p.nbytes for p in scorer._model.parameters())
+    assert job.memory_plan().held["reward models"] == sum(p.nbytes for p in scorer._model.parameters())
 
 
 def test_the_plans_activations_are_what_autograd_keeps(config):
     model = tiny.model("llama", hidden_size=64, intermediate_size=256, num_hidden_layers=8)
-    plan = MemoryPlan(Trainer(config, model=model, tokenizer=tiny.tokenizer())._job, ranks=1)
+    plan = Trainer(config, model=model, tokenizer=tiny.tokenizer())._job.memory_plan()
     weights, kept = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 
     def note(tensor):
@@ -63,7 +62,7 @@ def test_the_plans_activations_are_what_autograd_keeps(config):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        result = Policy(model, 1.0)([Row(np.arange(65) % 30, np.arange(65) > 0)], torch.device("cpu"))
+        result = tiny.policy(model)([Row(np.arange(65) % 30, np.arange(65) > 0)], torch.device("cpu"))
     assert result.requires_grad
     assert 0.7 < sum(size for at, size in kept.items() if at not in weights) / (64 * plan.token_activations) < 1.1
 
@@ -78,7 +77,7 @@ def test_a_sequence_that_would_not_fit_turns_activation_checkpointing_on(config,
 
 
 def test_a_forward_pass_leaves_no_context_variable_behind():
-    policy, counts = Policy(tiny.model(), 1.0), []
+    policy, counts = tiny.policy(tiny.model()), []
     for _ in range(3):
         policy([Row(np.arange(5), np.arange(5) > 0)], torch.device("cpu"))
         counts.append(len(contextvars.copy_context()))

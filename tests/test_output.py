@@ -17,8 +17,8 @@ from test_resume import beside, crash, lasting, varied
 
 from deepspeed_rl import Callback, Trainer
 from deepspeed_rl.errors import InputError
+from deepspeed_rl.output.eval_metrics import pass_at
 from deepspeed_rl.output.health import Health
-from deepspeed_rl.training.eval_metrics import pass_at
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import tiny
 import torch
 
 from deepspeed_rl.model.layouts import share_prefixes
-from deepspeed_rl.model.policy import Policy, Row
+from deepspeed_rl.model.policy import Row
 from deepspeed_rl.training.packing import plan_micro_batches
 
 CPU = torch.device("cpu")
@@ -64,8 +64,8 @@ def test_groups_that_fit_stay_whole_and_ranks_are_balanced():
 def test_rows_reordered_by_packing_keep_their_own_values(kind):
     model = tiny.model(kind)
     pairs = [([9, 8, 7], [6, 5, 4, 3, 9, 9]), ([4], [3]), ([9, 8, 7], [6, 3]), ([4], [3]), ([9, 8], [7, 6])]
-    rows = [Row(np.array(p + r), np.array([False] * len(p) + [True] * len(r))) for p, r in pairs]
-    policy = Policy(model, 0.7).train()
+    rows = [Row(np.array(p + r), np.array([False] * len(p) + [True] * len(r)), 0.7) for p, r in pairs]
+    policy = tiny.policy(model).train()
     ours = policy(rows, CPU)[0]
     expected = torch.cat([tiny.plain_logprobs(model, *pair, 0.7) for pair in pairs])
     weights = torch.randn_like(ours)

@@ -9,7 +9,7 @@ import torch
 from ranks import train
 
 from deepspeed_rl import Callback, Trainer
-from deepspeed_rl.algorithms.settings import PRESETS
+from deepspeed_rl.config.algorithm import PRESETS
 from deepspeed_rl.errors import InputError
 
 CRITIC = {"optimizer": {"type": "SGD", "params": {"lr": 0.02}}, "warmup_steps": 1}

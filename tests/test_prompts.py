@@ -10,8 +10,9 @@ import tiny
 from test_data import load, pairs
 
 from deepspeed_rl import Task
+from deepspeed_rl.config.tasks import EnvSettings
 from deepspeed_rl.errors import InputError
-from deepspeed_rl.workflows.environment import EnvSettings, EnvWorkflow
+from deepspeed_rl.workflows.environment import EnvWorkflow
 from deepspeed_rl.workflows.tools import ToolUse
 
 ASKED = [{"role": "user", "content": "a"}]

@@ -14,7 +14,7 @@ import tiny
 
 from deepspeed_rl import Callback, Trainer
 from deepspeed_rl.output.charts import BOTTOM, LEFT, RIGHT, TOP, chart, ticks
-from deepspeed_rl.rollout.stub import StubRollout
+from deepspeed_rl.rollout.engines.stub import StubRollout
 
 SCRIPT = '</pre><script>document.title="taken"</script><img src=x onerror="document.body.remove()">'
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 20, "b": 22}}</tool_call>'

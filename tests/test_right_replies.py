@@ -127,7 +127,7 @@ def test_the_reward_that_counts_decides_who_passes(config, trainer, caplog):
     assert [summed[f"eval/{key}pass@1"] for key in ("", "reward/format/", "reward/last_number/")] == [1, 1, 0.25]
     named = trainer(**options, eval=sampling | {"pass_on": "last_number"})
     assert named.evaluate()["eval/pass@1"] == 0.25 and named.evaluate()["eval/pass@2"] == 0.5
-    assert named._job.run_folder().checkpoints.metric == "eval/reward/last_number"
+    assert named._job.checkpoints.metric == "eval/reward/last_number"
     with pytest.raises(InputError, match="Did you mean 'last_number'"):
         trainer(**options, eval={"pass_on": "last_numbr"})
 

@@ -90,7 +90,7 @@ def test_on_several_ranks(project, tmp_path, ranks):
 
 @pytest.fixture(scope="module")
 def ray():
-    from deepspeed_rl.workflows.ray_runners import import_ray, start_ray
+    from deepspeed_rl.integrations.ray.runners import import_ray, start_ray
 
     try:
         ray = import_ray(None)

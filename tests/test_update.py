@@ -10,14 +10,14 @@ import tiny
 import torch
 
 from deepspeed_rl import Experience
-from deepspeed_rl.config import read_config
+from deepspeed_rl.config.deepspeed_part import resolve_deepspeed
+from deepspeed_rl.config.reading import read_config
 from deepspeed_rl.experience import ExperienceId
-from deepspeed_rl.model.policy import Policy
-from deepspeed_rl.training import ranks
+from deepspeed_rl.runtime import ranks
 from deepspeed_rl.training.algorithm import Algorithm
-from deepspeed_rl.training.deepspeed_config import Run, resolve
-from deepspeed_rl.training.engine import build_engine
-from deepspeed_rl.training.update import Updater
+from deepspeed_rl.training.learner import Learner, build_engine
+from deepspeed_rl.training.step import learn
+from deepspeed_rl.training.step_data import BatchLimits, StepData
 
 
 def experience(task, reward, prompt, actions):
@@ -29,19 +29,19 @@ def experience(task, reward, prompt, actions):
 def updater(model, experiences, budget=99, rl=None, **config):
     ranks.join(tiny.DEVICE)
     config = {"optimizer": {"type": "SGD", "params": {"lr": 1}}, "gradient_clipping": 0} | config
-    config, batching = resolve(config, Run(len(experiences), 1, tiny.DEVICE))
-    engine = build_engine(Policy(model.to(tiny.DEVICE), 1.0), config, compiled=False)
+    sizes = {"prompts_per_step": len(experiences) // 2}
+    rl = sizes | (rl or {}) | {"sampling": {"n_samples_per_prompt": 2} | (rl or {}).get("sampling", {})}
+    config = read_config(config | {"rl": rl})
+    deepspeed = resolve_deepspeed(config, 1, tiny.DEVICE, 32)
+    engine = build_engine(tiny.policy(model.to(tiny.DEVICE)), deepspeed.config, compiled=False)
     seen = []
     engine.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    models = SimpleNamespace(
-        policy=engine, is_packed=True, device=tiny.DEVICE, reference=None, teacher=None, critic=None
-    )
-    update = Updater(models, Algorithm(read_config({"rl": rl or {}}).rl, Path()), batching, budget)
+    models = SimpleNamespace(policy=Learner("policy", engine), teacher=None, critic=None)
+    limits = BatchLimits(tiny.DEVICE, deepspeed.update_size, budget, deepspeed.micro_batch_size)
 
     def on_episodes_of_one_sequence(experiences, version=0):
-        return update(
-            [[[e] for e in group] for _, group in itertools.groupby(experiences, lambda e: e.id.task)], version
-        )
+        groups = [[[e] for e in group] for _, group in itertools.groupby(experiences, lambda e: e.id.task)]
+        return learn(StepData(groups, version, limits), models, Algorithm(config.rl, Path()))
 
     return on_episodes_of_one_sequence, seen
 

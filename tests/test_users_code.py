@@ -19,8 +19,9 @@ from test_resume import crash, lasting
 from test_rewards import run  # noqa: F401 (a fixture)
 
 from deepspeed_rl import Callback, Task, Trainer, Workflow
+from deepspeed_rl.config.tasks import EnvSettings
 from deepspeed_rl.rewards.pool import WorkerPool
-from deepspeed_rl.workflows.environment import EnvSettings, EnvWorkflow
+from deepspeed_rl.workflows.environment import EnvWorkflow
 
 FILE = process_rewards.__file__
 

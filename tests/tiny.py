@@ -100,6 +100,14 @@ def perturb(model, size=0.2):
         parameter.add_(torch.randn_like(parameter), alpha=size)
 
 
+def policy(model, packs=True):
+    """Whether it packs is taken on trust."""
+    from deepspeed_rl.model.description import describe
+    from deepspeed_rl.model.policy import Policy
+
+    return Policy(model, describe(model)._replace(overall_obstacle=None if packs else "the test says so"))
+
+
 def request(prompts, pad=PAD, device="cpu"):
     from deepspeed_rl import RolloutRequest
 

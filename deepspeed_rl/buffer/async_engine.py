@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 
+from ..config.rollout import RolloutConfig, SamplingConfig
 from ..experience import Experience, ExperienceId
 from ..model.layouts import upload
 from ..model.loading import load_model, load_tokenizer
 from ..rewards.builtin import gpu_reward_simple
-from ..rollout.base import Completion, RolloutConfig, SamplingConfig
+from ..rollout.base import Completion
 from ..rollout.factory import build_rollout
 from ..rollout.streaming import StreamingEngine
 from ..seeds import derive_seed
+from ..workflows.transcript import experience_of
 from .versions import version_reader
 
 DEFAULT_NEW_TOKENS = 256
@@ -33,7 +35,7 @@ class PushFailed(RuntimeError):
 
 
 @dataclass(eq=False)
-class _Group:
+class _OpenPrompt:
     """One prompt. It is pushed when its last sample ends."""
 
     answer: list[int] | None
@@ -68,8 +70,8 @@ class AsyncEngine:
         self.engine: StreamingEngine = engine
         self.buffer = buffer
         self._read_version = None if version_manager is None else version_reader(version_manager)
-        self._groups: dict[Completion, _Group] = {}
-        self._arrivals: list[tuple[list[Mapping[str, Any]], SamplingConfig, list[_Group]]] = []
+        self._groups: dict[Completion, _OpenPrompt] = {}
+        self._arrivals: list[tuple[list[Mapping[str, Any]], SamplingConfig, list[_OpenPrompt]]] = []
         self._batches = itertools.count()
         self._driver: asyncio.Task[None] | None = None
 
@@ -89,7 +91,7 @@ class AsyncEngine:
         for row, prompt in enumerate(prompts):
             if not isinstance(prompt, Mapping) or "input_ids" not in prompt:
                 raise ValueError(f"Prompt {row} must be a dict with 'input_ids'; got {prompt!r:.80}")
-        groups = [_Group(_as_list(prompt.get("gt_ids")), loop.create_future()) for prompt in prompts]
+        groups = [_OpenPrompt(_as_list(prompt.get("gt_ids")), loop.create_future()) for prompt in prompts]
         self._arrivals.append((prompts, sampling, groups))
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
@@ -113,10 +115,10 @@ class AsyncEngine:
                 model = None if name == "stub" else load_model(os.fspath(path), dtype).model.to(self.device)
         return build_rollout(replace(config, options=config.options | keywords), model, tokenizer)
 
-    def _waiting(self) -> list[_Group]:
+    def _waiting(self) -> list[_OpenPrompt]:
         return [*self._groups.values(), *(group for _, _, groups in self._arrivals for group in groups)]
 
-    def _stop(self, groups: Iterable[_Group], error: Exception | None = None) -> None:
+    def _stop(self, groups: Iterable[_OpenPrompt], error: Exception | None = None) -> None:
         for group in groups:
             if not group.outcome.done():
                 group.outcome.set_exception(error) if error else group.outcome.cancel()
@@ -134,13 +136,14 @@ class AsyncEngine:
                         self.engine.sync_weights(version)
                     while self._arrivals:
                         self._start(*self._arrivals.pop(0))
-                    await self._push(self._score([c for c in self.engine.step() if c in self._groups]))
-                    await asyncio.sleep(0)
+                    if isinstance(ended := await asyncio.shield(self.engine.step_soon()), Exception):
+                        raise ended
+                    await self._push(self._score([c for c in ended if c in self._groups]))
         except Exception as error:
             self._stop(self._waiting(), error)
             self._arrivals.clear()
 
-    def _start(self, prompts: list[Mapping[str, Any]], sampling: SamplingConfig, groups: list[_Group]) -> None:
+    def _start(self, prompts: list[Mapping[str, Any]], sampling: SamplingConfig, groups: list[_OpenPrompt]) -> None:
         batch = next(self._batches)
         for row, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
             eos_ids = _as_list(prompt.get("eos_token_id"))
@@ -153,7 +156,7 @@ class AsyncEngine:
                     return self._stop(groups, ValueError(f"Prompt {row}: {str(error).removeprefix('Request: ')}"))
                 group.ids[completion], self._groups[completion] = ExperienceId(batch, row, run), group
 
-    def _score(self, ended: list[Completion]) -> list[_Group]:
+    def _score(self, ended: list[Completion]) -> list[_OpenPrompt]:
         """One kernel and one copy to the host for all rows. Returns the groups that are now complete."""
         groups = [self._groups.pop(completion) for completion in ended]
         rewards = [0.0] * len(ended)
@@ -165,21 +168,14 @@ class AsyncEngine:
             ]
             rewards = gpu_reward_simple(responses, self._padded(answers), None).tolist()
         for c, group, reward in zip(ended, groups, rewards, strict=True):
-            mask = [False] * len(c.prompt_ids) + [True] * len(c.generated_ids)
-            info = {"model_version": c.first_version, "use_count": 0}
-            group.finished.append(
-                Experience(
-                    c.prompt_ids + c.generated_ids, mask, c.logprobs, c.versions, c.finish_reason or "", reward,
-                    group.ids[c], info=info,
-                )
-            )  # fmt: skip
+            group.finished.append(replace(experience_of(c, group.ids[c]), reward=reward))
         return [group for group in dict.fromkeys(groups) if len(group.finished) == len(group.ids)]
 
     def _padded(self, rows: list[list[int]]) -> torch.Tensor:
         width = max(1, *map(len, rows))
         return upload([row + [-1] * (width - len(row)) for row in rows], self.device)
 
-    async def _push(self, groups: list[_Group]) -> None:
+    async def _push(self, groups: list[_OpenPrompt]) -> None:
         """Decoding waits for the buffer's answer, so a slow buffer holds it back and nothing piles up."""
         for group in groups:
             group.finished.sort(key=lambda experience: experience.id)

@@ -1,13 +1,5 @@
 """Decides which groups may start and which a step trains on. Every rank keeps the same account."""
 
-import threading
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any
-
-from ..runtime.threads import settle
-
 
 class Admissions:
     """Groups are numbered in the order of admission, and trained in that order, B a step.
@@ -41,35 +33,3 @@ class Admissions:
     def drop(self) -> None:
         """A group has failed or been filtered, which frees its place."""
         self.dropped += 1
-
-
-class Gate:
-    """Starts jobs in order, at most `limit` at once."""
-
-    def __init__(self, limit: int | None) -> None:
-        self._free, self._lock = float("inf") if limit is None else limit, threading.Lock()
-        self._waiting: deque[tuple[Callable[[], Future[Any]], Future[Any]]] = deque()
-
-    def submit(self, start: Callable[[], "Future[Any]"]) -> "Future[Any]":
-        outcome: Future[Any] = Future()
-        self._waiting.append((start, outcome))
-        self._start_next(freed=0)
-        return outcome
-
-    def close(self) -> None:
-        with self._lock:
-            self._waiting.clear()
-
-    def _start_next(self, freed: int) -> None:
-        with self._lock:
-            self._free += freed
-            if not self._waiting or self._free < 1:
-                return
-            self._free -= 1
-            start, outcome = self._waiting.popleft()
-
-        def finish(job: "Future[Any]") -> None:
-            outcome.cancel() if job.cancelled() else settle(outcome, job.exception() or job.result())
-            self._start_next(freed=1)
-
-        start().add_done_callback(finish)

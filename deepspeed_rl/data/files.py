@@ -12,7 +12,7 @@ from ..errors import InputError, first_line
 from ..plugins import import_extra
 from .cells import as_chat, as_structure
 
-Rows = Iterator[tuple[str, int, Any]]
+PlacedRows = Iterator[tuple[str, int, Any]]
 
 MAX_ROW_CHARACTERS = 16 << 20
 MAX_TITLE_LINES = 20
@@ -34,7 +34,7 @@ class HeaderNames(NamedTuple):
     answers: set[str]
 
 
-def read_file(path: Path, header_names: HeaderNames) -> Rows:
+def read_file(path: Path, header_names: HeaderNames) -> PlacedRows:
     suffix = path.suffix.lower()
     try:
         if suffix == ".parquet":
@@ -68,7 +68,7 @@ def _lines(path: Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
         raise InputError(f"{path} is not valid {encoding} text. Save it in UTF-8.") from None
 
 
-def _json(path: Path, names: HeaderNames) -> Rows:
+def _json(path: Path, names: HeaderNames) -> PlacedRows:
     """Either suffix may hold either form, as they often do."""
     first = next((line.strip() for line in _lines(path, limit=-1) if line.strip()), "")
     if first.startswith("[") or first == "{" or path.suffix.lower() == ".json":
@@ -129,7 +129,7 @@ def _find_header(path: Path, names: Collection[str]) -> tuple[int, str]:
     return -index, delimiter
 
 
-def _table(path: Path, header_names: HeaderNames) -> Rows:
+def _table(path: Path, header_names: HeaderNames) -> PlacedRows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     (skipped, delimiter), place = _find_header(path, header_names.prompts | header_names.answers), f"{path}, line "
     lines = itertools.islice(_lines(path), skipped, None)
@@ -177,7 +177,7 @@ def _protected(lines: Iterator[str], delimiter: str, keeps_spaces: bool) -> Iter
     return (start.sub(_LITERAL, line) for line in lines)
 
 
-def _parquet(path: Path) -> Rows:
+def _parquet(path: Path) -> PlacedRows:
     parquet, place = import_extra("pyarrow.parquet", "data", f"Reading {path}"), f"{path}, row "
     try:
         with parquet.ParquetFile(path) as file:

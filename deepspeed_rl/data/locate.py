@@ -10,12 +10,14 @@ from typing import Any
 
 from ..errors import InputError, first_line, suggest
 from ..plugins import find_file, import_extra
-from .files import SUFFIXES, HeaderNames, Rows, read_file
+from .files import SUFFIXES, HeaderNames, PlacedRows, read_file
 
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]
 
 
-def read_rows(data: Any, key: str, split: str, subset: str | None, folder: Path, header_names: HeaderNames) -> Rows:
+def read_rows(
+    data: Any, key: str, split: str, subset: str | None, folder: Path, header_names: HeaderNames
+) -> PlacedRows:
     """`key` stands for `data` in messages. `split` chooses from a data set that has several."""
     if isinstance(data, str | os.PathLike):
         data = [data]
@@ -52,7 +54,7 @@ def _load_dataset(name: str, local: Path | None, subset: str | None, key: str) -
         ) from error
 
 
-def _of_object(data: Any, place: str, split: str, first: int) -> Rows:
+def _of_object(data: Any, place: str, split: str, first: int) -> PlacedRows:
     if isinstance(data, Mapping):
         if split not in data:
             raise InputError(f"{place.rstrip('[').partition(',')[0]} has no split {split!r}. {suggest(split, data)}")

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..config.tasks import DataSettings
 from ..errors import InputError, warn_once
 from ..experience import Prompt
 from .cells import as_chat, as_structure
 from .chats import Message, ends_in_a_begun_turn, text_of
 from .columns import MAPPINGS, ColumnPath, listed, plain_name, value_at
 from .control import escape, is_rendered
-from .settings import DataSettings
 
 ROLES = {name: name for name in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "gpt": "assistant"}

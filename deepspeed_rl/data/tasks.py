@@ -1,6 +1,5 @@
 """Checks every row at the start, and turns one into a task when it is needed."""
 
-import functools
 import json
 import pickle
 import re
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..config.tasks import DataSettings
 from ..errors import InputError
 from ..experience import Task
 from ..seeds import derive_seed
@@ -24,10 +24,9 @@ from .columns import (
     listed,
     value_at,
 )
-from .files import HeaderNames, Indented, Rows
+from .files import HeaderNames, Indented, PlacedRows
 from .prompts import encode, is_far_over, render
 from .row_prompts import RowPrompts
-from .settings import DataSettings
 
 # How much is tokenized at the start, longest prompts first. The other rows are tokenized when they are drawn.
 EAGER_ROWS, EAGER_CHARACTERS = 10_000, 8_000_000
@@ -45,7 +44,7 @@ class TaskTable:
     """`limit` is the most tokens that a prompt may have, and `why` says what sets it and how to raise it."""
 
     def __init__(
-        self, rows: Rows, name: str, settings: DataSettings, tokenizer: Any, vocab_size: int, limit: int, why: str
+        self, rows: PlacedRows, name: str, settings: DataSettings, tokenizer: Any, vocab_size: int, limit: int, why: str
     ) -> None:
         self._settings, self._tokenizer, self._vocab_size = settings, tokenizer, vocab_size
         self._limit, self._why = limit, why
@@ -193,14 +192,3 @@ class TaskTable:
 def _any(value: Any) -> str:
     """An object's own text may hold its address, which differs from run to run."""
     return re.sub(r" at 0x[0-9a-f]+", "", str(sorted(map(str, value)) if isinstance(value, set | frozenset) else value))
-
-
-@functools.lru_cache(maxsize=16)
-def _permutation(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng(derive_seed(seed, "epoch", epoch)).permutation(count)
-
-
-def row_at(place: int, count: int, seed: int, shuffle: bool) -> int:
-    """In an endless stream that holds each of `count` rows once an epoch."""
-    epoch, within = divmod(place, count)
-    return int(_permutation(count, seed, epoch)[within]) if shuffle else within

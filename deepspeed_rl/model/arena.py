@@ -2,38 +2,14 @@
 
 import contextlib
 import mmap
-import os
 import weakref
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 ALIGNMENT = 256  # bytes, for tensors that share an arena
-
-
-def ranks_on_this_machine() -> int:
-    """As torchrun and as DeepSpeed's launcher say it."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-
-
-def _free_in_container(cgroup: Path = Path("/sys/fs/cgroup")) -> list[int]:
-    """Empty without a limit. Cached files count as free."""
-    try:
-        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-        return [int((cgroup / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])]
-    except (OSError, ValueError, KeyError):
-        return []
-
-
-def free_bytes(device: torch.device) -> int:
-    """What an arena could take now. On a GPU that includes what torch's allocator holds unused."""
-    if device.type != "cuda":
-        return min([psutil.virtual_memory().available, *_free_in_container()])
-    stats = torch.cuda.memory_stats(device)
-    reserved, active, split = (stats[f"{kind}_bytes.all.current"] for kind in ("reserved", "active", "inactive_split"))
-    return torch.cuda.mem_get_info(device)[0] + reserved - active - split
+GPU_SHARE = 0.8  # of free memory, for the KV cache; the rest is for prefill and the graphs
+CPU_SHARE, CPU_LIMIT = 0.25, 4 << 30
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -1,6 +1,6 @@
 """Decides whether a model can run packed, by comparing it with its plain forward instead of trusting a list."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,8 +9,9 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from ..errors import InputError, first_line, warn_once
 from .attention import PACKED, attention, stock_attention
+from .description import AttentionShape, Layer, ModelDescription, describe
 from .forward import logits, plain_logits
-from .layouts import share_prefixes
+from .layouts import Ints, Packed, share_prefixes
 from .limits import context_length
 from .precise import exact_products, relative_error, widen
 from .twin import replicate
@@ -18,6 +19,7 @@ from .twin import replicate
 EXACT, ROUGH = 1e-4, 0.1  # what rounding can explain of the logits, in fp32 and in 16 bits
 _PROBE = f"{PACKED}_probe"
 _SHORT_WINDOW = 5
+_STATE = "some of its layers carry state from token to token outside attention"
 _UNHANDLED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
 
 
@@ -25,23 +27,19 @@ class UnsupportedModel(ValueError):
     """The model cannot run with packed and paged attention; the message says why."""
 
 
-class AttentionShape(NamedTuple):
-    kv_heads: int
-    head_dim: int
-    dtype: torch.dtype
-
-
 def _probe(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **kwargs: Any) -> Any:
+    """Attention that notes, on the module, its keys' shape and the first thing that it cannot do."""
     if "token_layout" not in kwargs:
         raise UnsupportedModel("its layers do not pass keyword arguments on to attention")
+    unhandled = [feature for name, feature in _UNHANDLED_ARGUMENTS.items() if kwargs.get(name) is not None]
+    obstacle = None
     if attention_mask is not None or not getattr(module, "is_causal", True):
-        raise UnsupportedModel("its attention has a mask of its own")
-    for name, feature in _UNHANDLED_ARGUMENTS.items():
-        if kwargs.get(name) is not None:
-            raise UnsupportedModel(f"its attention uses {feature}")
-    if hasattr(module, "probed_shape"):
-        raise UnsupportedModel("it calls one attention module several times")
-    vars(module)["probed_shape"] = AttentionShape(k.shape[1], k.shape[3], v.dtype)
+        obstacle = "its attention has a mask of its own"
+    elif unhandled:
+        obstacle = f"its attention uses {unhandled[0]}"
+    elif "probed" in vars(module):
+        obstacle = "it calls one attention module several times"
+    vars(module)["probed"] = AttentionShape(k.shape[1], k.shape[3], v.dtype), obstacle
     return attention(module, q, k, v, None, **kwargs)
 
 
@@ -82,7 +80,49 @@ def tolerance(model: PreTrainedModel) -> float:
     return EXACT if model.dtype.itemsize >= 4 else ROUGH
 
 
-def _compare(model: PreTrainedModel) -> dict[str, AttentionShape]:
+def _leaks(output: Tensor, source: Tensor, places: list[Ints]) -> bool:
+    """Whether the stranger's tokens reach the others. A gradient is exactly zero or not, however coarse the dtype."""
+    own = output.flatten(0, -2)[np.concatenate((places[0], places[2]))]
+    (influence,) = torch.autograd.grad(own.mean(), source, retain_graph=True)
+    return bool(influence.flatten(0, -2)[places[1]].nan_to_num().any())
+
+
+def _watch_layers(model: PreTrainedModel, layers: list[Layer], packed: Packed, places: list[Ints]) -> Tensor:
+    """Runs the packed forward, fills in `layers`, and returns the logits."""
+    probed, embedded, passes = _with_short_windows(model, _PROBE), [], {}
+
+    def track(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    def note(module: nn.Module, inputs: Any, output: Any) -> None:
+        if inputs:
+            passes[module] = output[0] if isinstance(output, tuple | list) else output, inputs[0]
+
+    probed.get_input_embeddings().register_forward_hook(track)
+    modules = [probed.get_submodule(layer.name) for layer in layers]
+    for module in modules:
+        module.register_forward_hook(note)
+    ours = logits(probed, packed)
+    found = {name: vars(module)["probed"] for name, module in probed.named_modules() if "probed" in vars(module)}
+    has_state = bool(found) and _leaks(ours, embedded[0], places)
+    for i, (layer, module) in enumerate(zip(layers, modules, strict=True)):
+        own = {name: found.pop(name) for name in list(found) if name.startswith(f"{layer.name}.")}
+        shapes = {name: shape for name, (shape, _) in own.items()}
+        obstacle = next(filter(None, (obstacle for _, obstacle in own.values())), None)
+        if has_state and module in passes and _leaks(*passes[module], places):
+            obstacle = obstacle or _STATE
+        cached = sum(2 * shape.kv_heads * shape.head_dim for shape in shapes.values())
+        layers[i] = layer._replace(attention=shapes, cached=cached, obstacle=obstacle)
+    layers += (Layer(name, 2 * shape[0] * shape[1], 0, {name: shape}, why) for name, (shape, why) in found.items())
+    if not any(layer.attention for layer in layers):
+        raise UnsupportedModel("it does not use transformers' attention interface")
+    if obstacle := next((layer.obstacle for layer in layers if layer.obstacle), _STATE if has_state else None):
+        raise UnsupportedModel(obstacle)
+    return ours
+
+
+def _compare(model: PreTrainedModel, layers: list[Layer]) -> None:
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear:
         raise UnsupportedModel("its head is not a plain linear layer")
@@ -93,22 +133,7 @@ def _compare(model: PreTrainedModel) -> dict[str, AttentionShape]:
     first[0], stranger[0] = 5, 4
     last[:4] = first[:4]
     packed, places = share_prefixes([first, stranger, last], model.device)
-
-    probed, embedded = _with_short_windows(model, _PROBE), []
-
-    def track(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    probed.get_input_embeddings().register_forward_hook(track)
-    ours = logits(probed, packed)
-    shapes = {name: vars(m)["probed_shape"] for name, m in probed.named_modules() if hasattr(m, "probed_shape")}
-    if not shapes:
-        raise UnsupportedModel("it does not use transformers' attention interface")
-    # A gradient is exactly zero or it is not, however coarse the dtype.
-    (influence,) = torch.autograd.grad(ours[places[0]].mean() + ours[places[2]].mean(), embedded[0])
-    if influence.flatten(0, -2)[places[1]].nan_to_num().any():
-        raise UnsupportedModel("some of its layers carry state from token to token outside attention")
+    ours = _watch_layers(model, layers, packed, places)
 
     ids, order = torch.from_numpy(np.stack((first, stranger, last))).to(model.device), np.concatenate(places)
     with exact_products():
@@ -122,7 +147,6 @@ def _compare(model: PreTrainedModel) -> dict[str, AttentionShape]:
     for error, limit in reversed(errors):
         if not error < limit:
             raise UnsupportedModel(f"its packed logits differ from the plain forward's by {error:.2%}")
-    return shapes
 
 
 def check_causal(model: PreTrainedModel) -> None:
@@ -135,21 +159,25 @@ def check_causal(model: PreTrainedModel) -> None:
         raise InputError(f"This {model.config.model_type} model sees later tokens. Choose a causal language model.")
 
 
-def check_packed(model: PreTrainedModel) -> dict[str, AttentionShape]:
-    """The shape of each attention module's keys, by module name, or `UnsupportedModel`. Needs whole weights."""
+def examine(model: PreTrainedModel) -> ModelDescription:
+    """Its description, with what a packed forward shows. It needs whole weights."""
+    description, obstacle = describe(model), None
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            return _compare(model)
-    except (UnsupportedModel, torch.OutOfMemoryError):
+            _compare(model, description.layers)
+    except torch.OutOfMemoryError:
         raise
+    except UnsupportedModel as reason:
+        obstacle = str(reason)
     except Exception as error:
-        raise UnsupportedModel(f"its packed forward fails with {type(error).__name__}: {first_line(error)}") from error
+        obstacle = f"its packed forward fails with {type(error).__name__}: {first_line(error)}"
+    return description._replace(overall_obstacle=obstacle)
 
 
-def checked_shapes(model: PreTrainedModel) -> dict[str, AttentionShape]:
-    """As `check_packed`, unless the model descends from a replica that `remember_shapes` was given."""
-    return vars(model).get("attention_shapes") or check_packed(model)
+def remember(replica: PreTrainedModel, description: ModelDescription) -> None:
+    """Its twin inherits the description, and is not examined again."""
+    vars(replica)["layer_description"] = description
 
 
-def remember_shapes(replica: PreTrainedModel, shapes: dict[str, AttentionShape] | None) -> None:
-    vars(replica)["attention_shapes"] = shapes
+def description_of(model: PreTrainedModel) -> ModelDescription:
+    return vars(model).get("layer_description") or examine(model)

@@ -43,11 +43,11 @@ def hidden_states(model: PreTrainedModel, packed: Packed) -> Tensor:
     return out.last_hidden_state[0]
 
 
-def logit_transform(model: PreTrainedModel, temperature: float = 1.0) -> LogitTransform:
+def logit_transform(model: PreTrainedModel) -> LogitTransform:
     """What the model does to the head's output. The start-up comparison catches any other way of doing it."""
     config = model.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    return LogitTransform(scale, float(getattr(config, "final_logit_softcapping", None) or 0), float(temperature))
+    return LogitTransform(scale, float(getattr(config, "final_logit_softcapping", None) or 0))
 
 
 def logits(model: PreTrainedModel, packed: Packed) -> Tensor:

@@ -18,6 +18,7 @@ from transformers import (
 from ..errors import InputError, first_line, warn_once
 from ..seeds import derive_seed
 from . import zero
+from .limits import ModelLimits
 from .lora import wrapper_in
 from .twin import language_model
 
@@ -25,6 +26,20 @@ from .twin import language_model
 class UserModel(NamedTuple):
     holder: Any  # what is saved: the model, peft's wrapper, or the text-and-image model that it is a part of
     model: PreTrainedModel  # what decodes and trains; it shares its modules with the holder
+
+
+class StartingModel(NamedTuple):
+    """The policy as a run finds it. No weights have been read yet."""
+
+    source: Any  # a folder, a name on the Hub, or the user's object
+    name: str
+    tokenizer: Any
+    limits: ModelLimits
+    device: torch.device  # where it will run
+
+    @property
+    def is_object(self) -> bool:
+        return not isinstance(self.source, str)
 
 
 def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
@@ -37,10 +52,6 @@ def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
             f"Cannot load the {what} of {name!r}: {first_line(error).rstrip('.')}. "
             "Give a folder written by save_pretrained, or a model's name on the Hugging Face Hub."
         ) from error
-
-
-def is_bf16_gpu(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def load_config(name: str) -> PreTrainedConfig:

@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +14,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..config.settings import LoraSettings
 from ..errors import InputError, first_line
 from ..plugins import import_extra
 from ..seeds import derive_seed
 from . import zero
 
 REFERENCE = "reference"
-
-
-@dataclass
-class LoraSettings:
-    r: int = 16  # the rank
-    alpha: float | None = None  # None: twice r
-    target_modules: list[str] | str = "all-linear"  # as in peft
-    adapter: str | None = None  # a trained one to start from; its own config replaces the three above
-    merge: bool = False  # final/ and exports hold the merged model
-
-    def __post_init__(self) -> None:
-        if self.r < 1 or (self.alpha is not None and not self.alpha > 0):
-            raise ValueError(f"r and alpha must be above 0; got {self.r} and {self.alpha}")
 
 
 def import_peft() -> Any:

@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 
 from ..kernels.logprobs import LogitTransform, entropy_of, token_logprobs
 from .attention import PACKED, stock_attention
+from .compatibility import remember
+from .description import ModelDescription
 from .forward import hidden_states, logit_transform, plain_logits, use_fp32_head
 from .layouts import Ints, Packed, share_prefixes, upload
 from .twin import replicate
@@ -21,6 +23,7 @@ class Row(NamedTuple):
 
     tokens: Ints
     action_mask: NDArray[np.bool_]
+    temperature: float = 1.0  # at which it was sampled; greedy samples count at 1
 
 
 class _LogProbHead(nn.Module):
@@ -31,8 +34,9 @@ class _LogProbHead(nn.Module):
         self.weight, self.bias, self.transform, self.in_fp32 = head.weight, head.bias, transform, in_fp32
         self.kept_rows = 0  # tokens whose logits memory can hold until the backward pass
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return token_logprobs(hidden, self.weight, self.bias, targets, self.transform, self.in_fp32, self.kept_rows)
+    def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        transform = self.transform._replace(temperature=temperature)
+        return token_logprobs(hidden, self.weight, self.bias, targets, transform, self.in_fp32, self.kept_rows)
 
 
 def _pack(rows: Sequence[Row], device: torch.device) -> tuple[Packed, Ints]:
@@ -45,7 +49,7 @@ def _pad(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor]:
     """The fallback's `_pack`. No token sees the padding, which lies on the right."""
     shape = len(rows), max(len(row.tokens) for row in rows) - 1
     ids, is_before = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
-    for i, (tokens, action_mask) in enumerate(rows):
+    for i, (tokens, action_mask, _) in enumerate(rows):
         ids[i, : len(tokens) - 1], is_before[i, : len(tokens) - 1] = tokens[:-1], action_mask[1:]
     return upload(ids, device), upload(np.flatnonzero(is_before), device)
 
@@ -56,9 +60,11 @@ class ActionModel(nn.Module):
     `forward(rows, device)` gives a result for each action, row after row.
     """
 
-    def __init__(self, model: PreTrainedModel, is_packed: bool) -> None:
+    def __init__(self, model: PreTrainedModel, description: ModelDescription) -> None:
         super().__init__()
-        self.model, self.is_packed = replicate(model, PACKED if is_packed else stock_attention(model)), is_packed
+        self.model = replicate(model, PACKED if description.can_pack else stock_attention(model))
+        self.description = description
+        remember(self.model, description)
 
     def train(self, mode: bool = True) -> "ActionModel":
         """The model stays in eval mode: with dropout, it would not be the one that sampled."""
@@ -67,48 +73,42 @@ class ActionModel(nn.Module):
 
 
 class Policy(ActionModel):
-    """[2, actions]: log-probabilities, and entropies."""
+    """[2, actions]: log-probabilities, and entropies. The rows of one call have one temperature."""
 
-    def __init__(
-        self, model: PreTrainedModel, temperature: float, is_packed: bool = True, fp32_head: bool = False
-    ) -> None:
-        super().__init__(model, is_packed)
-        self.temperature = temperature if temperature > 0 else 1.0
-        if is_packed:
-            head = self.model.get_output_embeddings()
-            self.head = _LogProbHead(head, logit_transform(model, self.temperature), fp32_head)
+    def __init__(self, model: PreTrainedModel, description: ModelDescription, fp32_head: bool = False) -> None:
+        super().__init__(model, description)
+        if description.can_pack:
+            self.head = _LogProbHead(self.model.get_output_embeddings(), logit_transform(model), fp32_head)
         elif fp32_head:
             use_fp32_head(self.model)
 
     def forward(self, rows: Sequence[Row], device: torch.device) -> Tensor:
         targets = np.concatenate([row.tokens[row.action_mask] for row in rows])
-        if not self.is_packed:
+        (temperature,) = {float(row.temperature) if row.temperature > 0 else 1.0 for row in rows}
+        if not self.description.can_pack:
             ids, places = _pad(rows, device)
             logits = plain_logits(self.model, ids).flatten(0, 1).index_select(0, places)
-            every = (logits.float() / self.temperature).log_softmax(1)
+            every = (logits.float() / temperature).log_softmax(1)
             return torch.stack((every.gather(1, upload(targets, device)[:, None])[:, 0], entropy_of(every)))
         packed, before = _pack(rows, device)
         # Samples that begin alike ask the head the same question.
         _, first, repeats = np.unique(before << 32 | targets, return_index=True, return_inverse=True)
         hidden = hidden_states(self.model, packed).index_select(0, upload(before[first], device))
-        return self.head(hidden, upload(targets[first], device)).index_select(1, upload(repeats, device))
+        return self.head(hidden, upload(targets[first], device), temperature).index_select(1, upload(repeats, device))
 
 
 class Critic(ActionModel):
     """[1, actions]: the value of the state before each. It starts at 0."""
 
-    def __init__(self, model: PreTrainedModel, is_packed: bool = True) -> None:
-        super().__init__(model, is_packed)
-        head = self.model.get_output_embeddings()
-        self.model, self.head = (
-            self.model.base_model,
-            nn.Linear(head.in_features, 1, device=model.device, dtype=model.dtype),
-        )
+    def __init__(self, model: PreTrainedModel, description: ModelDescription) -> None:
+        super().__init__(model, description)
+        width, self.model = self.model.get_output_embeddings().in_features, self.model.base_model
+        self.head = nn.Linear(width, 1, device=model.device, dtype=model.dtype)
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, rows: Sequence[Row], device: torch.device) -> Tensor:
-        if self.is_packed:
+        if self.description.can_pack:
             packed, before = _pack(rows, device)
             hidden, places = hidden_states(self.model, packed), upload(before, device)
         else:

@@ -3,12 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, warn_once
 from . import files
+
+History = Sequence[Mapping[str, float]]  # the rows of metrics.jsonl
 
 
 class StepLog:

@@ -10,9 +10,8 @@ from typing import Any
 from deepspeed.monitor.config import get_monitor_config
 from deepspeed.monitor.monitor import MonitorMaster
 
+from ..config.deepspeed_part import MONITOR_BLOCKS
 from ..plugins import import_extra
-
-BLOCKS = ("tensorboard", "wandb", "csv_monitor", "comet")
 
 
 def check_monitors(config: Mapping[str, Any]) -> None:
@@ -25,7 +24,7 @@ class Monitors:
     """Files go into the run's folder unless a block says otherwise, and a resumed run keeps its W&B run."""
 
     def __init__(self, config: Mapping[str, Any], folder: Path, run_id: str) -> None:
-        blocks = {name: dict(config[name]) for name in config.keys() & BLOCKS}
+        blocks = {name: dict(config[name]) for name in config.keys() & MONITOR_BLOCKS}
         for name in blocks.keys() & {"tensorboard", "csv_monitor"}:
             if not blocks[name].get("output_path"):
                 blocks[name] = {"job_name": name} | blocks[name] | {"output_path": str(folder)}

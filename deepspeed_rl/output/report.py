@@ -14,7 +14,7 @@ import jinja2
 
 from ..errors import printable, warn_once
 from .charts import Chart, chart
-from .logs import StepLog
+from .logs import History, StepLog
 
 SHOWN_STEPS, SHOWN_GROUPS, SHOWN_SAMPLES, SHOWN_CHARACTERS = 5, 4, 16, 6000
 CHARTS = {
@@ -34,20 +34,18 @@ WHY_EMPTY = {
 }
 PHASES = {"rollout": "time/rollout", "update": "time/train", "evaluation": "time/eval", "checkpoints": "time/save"}
 
-Rows = Sequence[Mapping[str, float]]
 
-
-class Episode(NamedTuple):
+class ShownEpisode(NamedTuple):
     reward: float | None
     finish_reason: str
     turns: list[dict[str, Any]]
 
 
-class Group(NamedTuple):
+class ShownGroup(NamedTuple):
     source: str | None
     prompt: str
     answer: Any
-    episodes: list[Episode]
+    episodes: list[ShownEpisode]
 
 
 def _duration(seconds: float) -> str:
@@ -72,7 +70,7 @@ def _template() -> jinja2.Template:
     return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
 
 
-def _charts(history: Rows) -> list[Chart]:
+def _charts(history: History) -> list[Chart]:
     keys = list(dict.fromkeys(itertools.chain.from_iterable(history)))
     if sum(bool(re.fullmatch(r"reward/(?!timeouts|mean)[^/]+", key)) for key in keys) == 1:  # it is the mean
         keys = [key for key in keys if key == "reward/mean" or not key.startswith("reward/")]
@@ -86,7 +84,7 @@ def _rank(key: str) -> tuple[bool, bool, int]:
     return key not in ("reward/mean", "eval/reward"), "pass@" in key, key.count("/")
 
 
-def _groups(rows: list[dict[str, Any]]) -> list[Group]:
+def _groups(rows: list[dict[str, Any]]) -> list[ShownGroup]:
     """Those whose rewards differ come first."""
     groups = []
     for _, members in itertools.groupby(rows, lambda row: row["task"]):
@@ -95,7 +93,7 @@ def _groups(rows: list[dict[str, Any]]) -> list[Group]:
             own = list(parts)
             rewards = [row["reward"] for row in own if row["reward"] is not None]
             turns = [dict(turn) for row in own for turn in row.get("turns") or [{"reply": row["completion"]}]]
-            episodes.append(Episode(sum(rewards) if rewards else None, own[-1]["finish_reason"], turns))
+            episodes.append(ShownEpisode(sum(rewards) if rewards else None, own[-1]["finish_reason"], turns))
         prompt = sequences[0]["prompt"]
         if len(starts := {episode.turns[0].get("context") for episode in episodes}) == 1:  # it is shown once
             prompt = starts.pop() or prompt
@@ -103,12 +101,12 @@ def _groups(rows: list[dict[str, Any]]) -> list[Group]:
                 episode.turns[0].pop("context", None)
         if not isinstance(prompt, str):
             prompt = "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in prompt)
-        groups.append(Group(sequences[0].get("source"), prompt, sequences[0]["answer"], episodes))
+        groups.append(ShownGroup(sequences[0].get("source"), prompt, sequences[0]["answer"], episodes))
     return sorted(groups, key=lambda group: len({e.reward for e in group.episodes}) < 2)[:SHOWN_GROUPS]
 
 
 def render(
-    history: Rows, samples: StepLog, chosen: Sequence[int], config: Mapping[str, Any], status: str,
+    history: History, samples: StepLog, chosen: Sequence[int], config: Mapping[str, Any], status: str,
     warnings: Sequence[str],
 ) -> str:  # fmt: skip
     logged, steps = samples.steps, config["rl"]["steps"]

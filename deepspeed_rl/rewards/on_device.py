@@ -16,8 +16,9 @@ from ..kernels.last_number import ByteTable, match_last_number
 from ..kernels.text_match import Mode, match_text
 from ..model.layouts import upload
 from ..model.limits import context_length
-from ..model.loading import is_bf16_gpu, load_classifier, load_classifier_config, load_tokenizer
+from ..model.loading import load_classifier, load_classifier_config, load_tokenizer
 from ..model.vocabulary import Vocabulary
+from ..runtime.devices import is_bf16_gpu
 from . import builtin
 from .answers import accepted, answer_number
 from .replies import TAG_PARTS, opened_by_prompt, whole_reply

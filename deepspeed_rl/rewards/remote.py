@@ -1,15 +1,14 @@
 """Rewards behind a URL: a server that speaks OpenRLHF's protocol, and a language model as a judge."""
 
 import asyncio
-import http.client
+import functools
 import json
 import re
-import time
-import urllib.error
-import urllib.request
+import ssl
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import httpx2
 
 from ..errors import InputError, first_line, warn_once
 from ..model.vocabulary import Vocabulary
@@ -25,6 +24,8 @@ JUDGE_PROMPT = (
     'End with a line "Score: N", where N goes from 0 for the worst to {scale} for the best.'
 )
 
+_tls = functools.cache(ssl.create_default_context)  # making one takes longer than a call
+
 
 class _Remote(Scorer):
     is_early = True
@@ -33,42 +34,30 @@ class _Remote(Scorer):
         if not url.startswith(("http://", "https://")):
             raise InputError(f"The reward {self.name} needs a URL that starts with http:// or https://; got {url!r}.")
         self._url, self._api_key_env, self._timeout, self._retries = url, api_key_env, timeout, retries
-        self._threads: ThreadPoolExecutor | None = None
+        self._connections: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
         api_key(api_key_env, url)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_threads": None}
-
-    def start(self) -> None:
-        self._threads = ThreadPoolExecutor(MAX_CONNECTIONS, self.name)
-
-    def close(self) -> None:
-        if self._threads:
-            self._threads.shutdown(wait=False, cancel_futures=True)
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         return run_to_end(self.score_early(samples))
 
     async def _post(self, body: dict[str, Any]) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._post_with_retries, body)
-
-    def _post_with_retries(self, body: dict[str, Any]) -> Any:
         """A server that stays away fails the task, so a run outlasts a short outage and stops in a long one."""
-        request = urllib.request.Request(self._url, json.dumps(body, default=str).encode())
-        request.add_header("Content-Type", "application/json")
+        content, headers = json.dumps(body, default=str), {"Content-Type": "application/json"}
         if key := api_key(self._api_key_env, self._url):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        for attempt in range(self._retries + 1):
-            time.sleep(FIRST_PAUSE_SECONDS * (2**attempt - 1))
-            try:
-                with urllib.request.urlopen(request, timeout=self._timeout) as response:
-                    return json.load(response)
-            except urllib.error.HTTPError as error:
-                problem = f"status {error.code}, {error.read(200)!r}"
-                if error.code < 500 and error.code not in (408, 429):
-                    break
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                problem = first_line(error)
+            headers["Authorization"] = f"Bearer {key}"
+        connection = self._connections.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(MAX_CONNECTIONS))
+        async with connection, httpx2.AsyncClient(verify=_tls(), timeout=self._timeout, headers=headers) as client:
+            for attempt in range(self._retries + 1):
+                await asyncio.sleep(FIRST_PAUSE_SECONDS * (2**attempt - 1))
+                try:
+                    response = await client.post(self._url, content=content, follow_redirects=True)
+                    if response.is_success:
+                        return response.json()
+                    problem = f"status {response.status_code}, {response.content[:200]!r}"
+                    if response.status_code < 500 and response.status_code not in (408, 429):
+                        break
+                except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+                    problem = first_line(error)
         raise ConnectionError(f"The reward {self.name} got no answer from {self._url}: {problem}")
 
 

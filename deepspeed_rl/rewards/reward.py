@@ -13,11 +13,12 @@ from typing import Any
 import pydantic
 import torch
 
+from ..config.tasks import RewardSettings
 from ..errors import InputError, suggest
 from ..experience import Experience, Task, episode_reward
-from ..model.arena import ranks_on_this_machine
 from ..model.vocabulary import Vocabulary
 from ..plugins import import_extra, load_object, model_path
+from ..runtime.memory import ranks_on_this_machine
 from . import builtin
 from .answers import accepted
 from .functions import FunctionScorer
@@ -31,15 +32,7 @@ SERVICES: dict[str, Any] = {"reward_model": ModelScorer, "http": HttpScorer, "ju
 NAMES = (*KERNELS, *QUICK, "math", *SERVICES)
 
 
-@dataclass
-class RewardSettings:
-    name: Any = ""  # a built-in, "file.py:function", "package.module:function" or a URL
-    weight: float = 1.0
-    args: dict[str, Any] = field(default_factory=dict)  # further keywords
-    label: str | None = None  # its name in the metrics. None: the function's
-
-
-@dataclass
+@dataclass(frozen=True)
 class RewardContext:
     vocabulary: Vocabulary
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
@@ -57,16 +50,11 @@ def entries_of(reward: Any) -> list[RewardSettings]:
     entries = []
     for item in reward if isinstance(reward, list) else [reward]:
         try:
-            entry = (
-                RewardSettings(**item)
-                if isinstance(item, dict)
-                else RewardSettings(*item)
-                if isinstance(item, tuple)
-                else item
-            )
+            if isinstance(item, dict | tuple):
+                item = RewardSettings(**item) if isinstance(item, dict) else RewardSettings(*item)
         except TypeError as error:
             raise InputError(f"A reward's entry has a name, a weight, args and a label: {error}.") from None
-        entries.append(entry if isinstance(entry, RewardSettings) else RewardSettings(entry))
+        entries.append(item if isinstance(item, RewardSettings) else RewardSettings(item))
     return entries
 
 
@@ -167,33 +155,35 @@ class Reward:
         lasts = [episode[-1] for episode in episodes if episode_reward(episode) is None]
         samples = [Sample.of(task, last, step) for last in lasts]
         early = {label: scorer for label, scorer in self.scorers.items() if scorer.is_early and samples}
-        for label, scores in zip(
-            early, await asyncio.gather(*(s.score_early(samples) for s in early.values())), strict=True
-        ):
+        results = await asyncio.gather(*(scorer.score_early(samples) for scorer in early.values()))
+        for label, scores in zip(early, results, strict=True):
             for last, score in zip(lasts, scores, strict=True):
-                last.info.setdefault("scores", {})[label] = score
+                note_score(last, label, score)
 
     def finish(self, tasks: Sequence[Task], episodes: Sequence[list[Experience]], step: int) -> None:
         """Runs the other scorers, each once for all episodes, and adds up."""
-        pairs = [
-            (task, episode[-1])
-            for task, episode in zip(tasks, episodes, strict=True)
-            if episode_reward(episode) is None
-        ]
-        known: list[dict[str, Score]] = [last.info.pop("scores", {}) for _, last in pairs]
+        pairs = zip(tasks, episodes, strict=True)
+        unrewarded = [(task, episode[-1]) for task, episode in pairs if episode_reward(episode) is None]
         for label, scorer in self.scorers.items():
-            if missing := [i for i, scores in enumerate(known) if label not in scores]:
-                samples = [Sample.of(*pairs[i], step) for i in missing]
-                for i, sample, score in zip(missing, samples, scorer.score(samples), strict=True):
-                    known[i][label] = score._replace(value=as_number(score.value, sample, label))
-        for (_, last), scores in zip(pairs, known, strict=True):
-            values = {label: score.value for label in self.weights if (score := scores[label]).value is not None}
-            lost = [label for label, score in scores.items() if score.is_lost]
-            values |= dict.fromkeys(lost, self._lost_score or 0.0)
-            if values and not (lost and self._lost_score is None):  # a partial sum would be a false signal
-                last.reward = sum(self.weights[label] * (value or 0.0) for label, value in values.items())
-            for label, score in scores.items():
-                last.metrics |= {f"reward/{label}/{key}": value for key, value in score.logs.items()}
-                last.metrics |= {} if score.value is None else {f"reward/{label}": score.value}
-            last.info["timeouts"] = len(lost)
-            last.info |= {"lost_scores": lost} if lost else {}
+            if missing := [(task, last) for task, last in unrewarded if label not in last.scores]:
+                samples = [Sample.of(task, last, step) for task, last in missing]
+                for (_, last), sample, score in zip(missing, samples, scorer.score(samples), strict=True):
+                    note_score(last, label, score._replace(value=as_number(score.value, sample, label)))
+        for _, last in unrewarded:
+            last.reward = self._total(last.scores)
+
+    def _total(self, scores: dict[str, float | None]) -> float | None:
+        terms = []
+        for label, weight in self.weights.items():
+            if (value := scores[label]) is not None:
+                value = self._lost_score if math.isnan(value) else value
+                if value is None:  # a partial sum would be a false signal
+                    return None
+                terms.append(weight * value)
+        return sum(terms) if terms else None
+
+
+def note_score(last: Experience, label: str, score: Score) -> None:
+    last.scores[label] = math.nan if score.is_lost else score.value
+    last.metrics |= {f"reward/{label}/{key}": value for key, value in score.logs.items()}
+    last.metrics |= {} if score.value is None else {f"reward/{label}": score.value}

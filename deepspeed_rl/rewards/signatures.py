@@ -19,7 +19,7 @@ ANSWER_ALIASES = ("answer", "solution", "ground_truth", "label")
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def openrlhf_lists(samples: Sequence[Sample], vocabulary: Vocabulary) -> tuple[list[str], list[str], list[Any]]:
@@ -66,7 +66,7 @@ class Signature:
                     f"The reward {self.name} takes {name!r}, and {source} has no such column. {suggest(name, offered)}"
                 )
 
-    def call_for(self, samples: Sequence[Sample]) -> Call:
+    def call_for(self, samples: Sequence[Sample]) -> Arguments:
         """For verl's signature, of one sample."""
         tasks = [sample.task for sample in samples]
         if self.style == "openrlhf":

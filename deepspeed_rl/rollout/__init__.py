@@ -1,8 +1,9 @@
 """Generation behind one interface."""
 
-from .base import Completion, RolloutBatch, RolloutConfig, RolloutEngine, RolloutRequest, SamplingConfig
+from ..config.rollout import RolloutConfig, SamplingConfig
+from .base import Completion, RolloutBatch, RolloutEngine, RolloutRequest
+from .engines.hybrid import HybridEngineRollout
 from .factory import build_rollout
-from .hybrid import HybridEngineRollout
 
 __all__ = [
     "Completion",

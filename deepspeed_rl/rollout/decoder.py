@@ -13,7 +13,7 @@ from ..kernels.tuning import TUNING
 from ..model.forward import logits
 from ..model.layouts import Decode, Packed, upload
 from . import graphs
-from .rows import Rows
+from .sampler_state import SamplerState
 from .scheduler import Sequence, remaining
 from .slot_table import SlotTable
 from .slots import shared_part
@@ -26,7 +26,7 @@ class _Batch:
 
     def __init__(self, model: PreTrainedModel, slots: Tensor, size: int, burst: int) -> None:
         self.model, self.slots, device = model, slots, slots.device
-        self.rows = Rows(size, device)
+        self.rows = SamplerState(size, device)
         self.starts = torch.zeros(size, dtype=torch.int64, device=device)
         self.turn = torch.zeros(1, dtype=torch.int64, device=device)
         self.tokens = torch.zeros(size, burst, dtype=torch.int64, device=device)
@@ -94,11 +94,11 @@ class Decoder:
         is_gpu = graphs.can_capture(self.device)
         self.burst = min(GPU_BURST, max_burst or GPU_BURST) if is_gpu else 1
         self.overlaps = is_gpu and TUNING.overlapped_bursts
-        self._recorder = graphs.Recorder() if use_graphs else None
-        self._captured: dict[int, tuple[_Batch, graphs.Step]] = {}
+        self._recorder = graphs.GraphRecorder() if use_graphs else None
+        self._captured: dict[int, tuple[_Batch, graphs.DecodeStep]] = {}
         self._table = SlotTable(max_slots, self.device)
         self._sequences: list[Sequence] = []  # those of the last burst, by row
-        self._current: tuple[_Batch, graphs.Step] | None = None
+        self._current: tuple[_Batch, graphs.DecodeStep] | None = None
 
     def start(self, sequences: list[Sequence]) -> Burst:
         """Those that were in the last burst come first. Nothing here waits for the device."""
@@ -116,7 +116,7 @@ class Decoder:
         self._sequences, self._current = [], None
         self._table.release()
 
-    def _regroup(self, sequences: list[Sequence]) -> tuple[_Batch, graphs.Step]:
+    def _regroup(self, sequences: list[Sequence]) -> tuple[_Batch, graphs.DecodeStep]:
         self._table.place(sequences)
         batch, step = self._batch(len(sequences))
         old_rows = {sequence: row for row, sequence in enumerate(self._sequences)}
@@ -128,7 +128,7 @@ class Decoder:
         self._sequences = sequences
         return batch, step
 
-    def _batch(self, rows: int) -> tuple[_Batch, graphs.Step]:
+    def _batch(self, rows: int) -> tuple[_Batch, graphs.DecodeStep]:
         if self._recorder is None:
             batch = _Batch(self.model, self._table.slots, rows, self.burst)
             return batch, batch.step

@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..config.rollout import RolloutConfig
 from ..errors import InputError, suggest
 from ..model.compatibility import UnsupportedModel
 from ..plugins import load_object
-from .base import RolloutConfig, RolloutEngine, adopt
-from .hf import HFRollout
-from .hybrid import HybridEngineRollout
-from .stub import StubRollout
-from .vllm import VLLMRollout
+from .base import RolloutEngine, adopt
+from .engines.hf import HFRollout
+from .engines.hybrid import HybridEngineRollout
+from .engines.stub import StubRollout
+from .engines.vllm import VLLMRollout
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 
 logger = logging.getLogger(__name__)
 
-Step = Callable[[], None]
+DecodeStep = Callable[[], None]
 
 
 def padded_size(rows: int) -> int:
@@ -20,14 +20,14 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-class Recorder:
+class GraphRecorder:
     """The graphs share one memory pool: they never run at once, and write their results to fixed buffers."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._can_capture: bool | None = None  # probed once, since the probe also affects other threads
 
-    def capture(self, step: Step) -> Step:
+    def capture(self, step: DecodeStep) -> DecodeStep:
         """Runs `step` to warm it up, then returns what replays it."""
         step()  # compiles
         if self._can_capture is None:
@@ -48,7 +48,7 @@ class Recorder:
         return graph.replay
 
 
-def _waits_for_device(step: Step) -> bool:
+def _waits_for_device(step: DecodeStep) -> bool:
     """Routing to experts often does. A capture that failed on it would leave the stream unusable."""
     mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")

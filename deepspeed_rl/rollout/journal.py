@@ -8,8 +8,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..config.rollout import SamplingConfig
 from ..seeds import derive_seed, turn_seed
-from .base import Completion, SamplingConfig
+from .base import Completion
 from .streaming import StreamingEngine
 
 SAVED_FIELDS = ("generated_ids", "logprobs", "versions", "finish_reason")

@@ -3,17 +3,16 @@
 import torch
 from transformers import PreTrainedModel
 
-from ..model.arena import Arena, free_bytes, ranks_on_this_machine
-from ..model.compatibility import AttentionShape
-
-GPU_SHARE = 0.8  # of free memory; the rest is for prefill and the graphs
-CPU_SHARE, CPU_LIMIT = 0.25, 4 << 30
+from ..model.arena import CPU_LIMIT, CPU_SHARE, GPU_SHARE, Arena
+from ..model.description import ModelDescription
+from ..runtime.memory import free_bytes, ranks_on_this_machine
 
 
 class KVCache:
     """Gives each attention module a `kv_cache` of [slots, KV heads, key or value, D]."""
 
-    def __init__(self, model: PreTrainedModel, shapes: dict[str, AttentionShape], tokens: int | None) -> None:
+    def __init__(self, model: PreTrainedModel, description: ModelDescription, tokens: int | None) -> None:
+        shapes = {name: shape for layer in description.layers for name, shape in layer.attention.items()}
         self.device, self._tokens = model.device, tokens
         self._slot_sizes = [2 * heads * dim * dtype.itemsize for heads, dim, dtype in shapes.values()]
         most = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else CPU_LIMIT

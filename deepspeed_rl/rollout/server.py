@@ -7,8 +7,9 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
+from ..config.rollout import SamplingConfig
 from ..runtime.threads import settle
-from .base import Completion, SamplingConfig
+from .base import Completion
 from .journal import Journal
 from .streaming import StreamingEngine
 

@@ -13,21 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..config.rollout import RolloutConfig, SamplingConfig
 from ..errors import BadRequest
 from ..model.limits import ModelLimits
 from ..model.vocabulary import Vocabulary
 from ..seeds import derive_seed
-from .base import (
-    MAX_EOS_IDS,
-    Completion,
-    FinishReason,
-    RolloutBatch,
-    RolloutConfig,
-    RolloutEngine,
-    RolloutRequest,
-    SamplingConfig,
-    adopt,
-)
+from .base import MAX_EOS_IDS, Completion, FinishReason, RolloutBatch, RolloutEngine, RolloutRequest, adopt
 from .batches import to_batch, unpad
 from .stopping import accept
 
@@ -49,7 +40,7 @@ class StreamingEngine(RolloutEngine):
         self._is_awake = False
         self._open: dict[Completion, asyncio.Future[Completion] | None] = {}  # in order of arrival
         self._ended: list[Completion] = []
-        self._driver: asyncio.Task[None] | None = None
+        self._next_step: asyncio.Future[list[Completion] | Exception] | None = None
 
     @abstractmethod
     def _advance(self) -> None:
@@ -133,6 +124,14 @@ class StreamingEngine(RolloutEngine):
             raise
         return self._ended
 
+    def step_soon(self) -> "asyncio.Future[list[Completion] | Exception]":
+        """One `step` for all who ask, once the event loop's other tasks have had their turn."""
+        loop = asyncio.get_running_loop()
+        if self._next_step is None or self._next_step.get_loop() is not loop:
+            self._next_step = loop.create_future()
+            loop.call_soon(self._step_in_loop, self._next_step)
+        return self._next_step
+
     def interrupt(self, completion: Completion | None = None) -> list[Completion]:
         """Pauses one request, or all, and returns those that were open. They keep what they have generated."""
         paused = [c for c in (list(self._open) if completion is None else [completion]) if c in self._open]
@@ -163,7 +162,7 @@ class StreamingEngine(RolloutEngine):
         if len(ids) > self.limits.context:
             raise ValueError(f"{len(ids)} tokens exceed the model's context of {self.limits.context}")
         with self.awake():
-            return self._score(ids, temperature if temperature > 0 else 1.0) if len(ids) > 1 else []
+            return self._score(ids, temperature) if len(ids) > 1 else []
 
     def _submit(self, prompt_ids: Sequence[int], sampling: SamplingConfig, label: str) -> Completion:
         try:
@@ -242,18 +241,18 @@ class StreamingEngine(RolloutEngine):
 
     async def _wait(self, completion: Completion) -> Completion:
         waiter = self._open[completion] = asyncio.get_running_loop().create_future()
-        if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._drive())
+        self.step_soon()
         try:
             return await waiter
         finally:
             if self._open.get(completion) is waiter:
                 self.interrupt(completion)
 
-    async def _drive(self) -> None:
-        while any(self._open.values()):
-            try:
-                self.step()
-            except Exception:  # `step` has handed it to every waiter
-                return
-            await asyncio.sleep(0)
+    def _step_in_loop(self, outcome: "asyncio.Future[list[Completion] | Exception]") -> None:
+        self._next_step = None
+        try:
+            outcome.set_result(self.step())
+        except Exception as error:  # `step` has handed it to every waiter
+            outcome.set_result(error)
+        if any(self._open.values()):
+            self.step_soon()

@@ -1,1 +1,1 @@
-"""Ranks, signals, threads and child processes."""
+"""Ranks, signals, threads, child processes and their memory."""

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import Any
 
 
 def _own_gpu() -> int | None:
@@ -33,3 +34,7 @@ def child_environment() -> dict[str, str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(every)).split(",")
     visible[0], visible[gpu] = visible[gpu], visible[0]
     return os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible), "LOCAL_RANK": "0"}
+
+
+def is_bf16_gpu(device: Any) -> bool:
+    return device.type == "cuda" and sys.modules["torch"].cuda.is_bf16_supported(including_emulation=False)

@@ -2,9 +2,10 @@
 
 import asyncio
 import inspect
-from collections.abc import Coroutine
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import suppress
+import selectors
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 from .devices import start_thread
@@ -48,16 +49,41 @@ async def all_results(futures: "list[Future[T]]") -> list[T]:
             future.cancel()
 
 
+async def in_turn(gate: asyncio.Semaphore | None, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async with gate or nullcontext():
+        return await start()
+
+
+class _IdleSelector(selectors.DefaultSelector):
+    """A loop waits for events only when it has nothing else to run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiters: list[Future[None]] = []
+
+    def select(self, timeout: float | None = None) -> Any:
+        while timeout != 0 and self.waiters:
+            settle(self.waiters.pop(), None)
+        return super().select(timeout)
+
+
 class LoopThread:
     """An event loop in a thread of its own."""
 
     def __init__(self, name: str) -> None:
-        self.loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self._selector, self._closing = _IdleSelector(), asyncio.Event()
+        self.loop = asyncio.SelectorEventLoop(self._selector)
         self.main = self.loop.create_task(self._run())
         self.thread = start_thread(self._spin, name)
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def wait_until_idle(self, seconds: float) -> None:
+        """Until each of its tasks waits for something."""
+        idle: Future[None] = Future()
+        self.loop.call_soon_threadsafe(self._selector.waiters.append, idle)
+        wait([idle], seconds)
 
     def is_alive(self) -> bool:
         return self.thread.is_alive() and not self._closing.is_set()

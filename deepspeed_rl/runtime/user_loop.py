@@ -122,6 +122,10 @@ class UserLoop:
             raise error
         return result
 
+    def wait_until_idle(self, seconds: float) -> None:
+        if loop := self._current:
+            loop.wait_until_idle(seconds)
+
     def close(self) -> None:
         if self._current:
             self._current.close(wait=not self._current.blocked_for)

@@ -1,1 +1,1 @@
-"""The training loop and what it needs."""
+"""One step, from its groups to new weights. Start with step.py."""

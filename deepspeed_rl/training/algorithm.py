@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..algorithms import losses
 from ..algorithms.advantages import ADVANTAGES, Rollouts
-from ..algorithms.settings import AlgorithmSettings
+from ..config.algorithm import AlgorithmSettings
+from ..config.settings import Settings
 from ..errors import InputError, no_exit
 from ..plugins import load_object
-from ..settings import Settings
 
 
 class Algorithm:

@@ -1,5 +1,6 @@
 """Plays groups on all ranks, and hands each step the oldest. Later ones keep decoding, and pause for the update."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,28 +10,23 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from ..buffer.staleness import Admissions, Gate
+from ..buffer.staleness import Admissions
+from ..config.settings import Settings
+from ..data.order import Position, TaskStream, eval_tasks
 from ..errors import InputError, warn_once
 from ..experience import Experience, Task, episode_reward, episodes_of
+from ..output.eval_metrics import eval_metrics
+from ..output.metrics import step_metrics
 from ..rollout.journal import Journal
 from ..rollout.server import EngineServer
+from ..runtime import ranks
+from ..runtime.memory import explaining
+from ..runtime.watch import Watch
 from ..seeds import episode_seed
-from ..settings import Settings
-from ..workflows.results import Status
-from . import ranks, saved_groups
-from .compact import compacted
-from .sources import Source
-from .task_stream import Position, TaskStream, eval_tasks
-from .watch import Watch
+from ..workflows.results import Group, Result
+from ..workflows.sources import Source
 
 FAILURE_WINDOW, MOST_FAILURES = 20, 0.9
-
-
-class Group(NamedTuple):
-    source: int
-    task: Task
-    status: Status
-    episodes: list[list[Experience]]  # compacted
 
 
 class _Slot(NamedTuple):
@@ -41,17 +37,14 @@ class _Slot(NamedTuple):
     future: "Future[Any] | None"
 
 
-def _with_episodes(slot: _Slot, result: tuple[Status, list[Experience]]) -> Group:
-    return Group(slot.source, slot.task, result[0], episodes_of(map(compacted, result[1])))
-
-
 class Collector:
     """All ranks call its methods together, and get the same groups."""
 
     def __init__(
         self, rl: Settings, sources: Sequence[Source], server: EngineServer, runner: Any, watch: Watch
     ) -> None:
-        self._rl, self._sources, self._server, self.runner, self._watch = rl, sources, server, runner, watch
+        self._rl, self._sources, self._server, self._runner, self._watch = rl, sources, server, runner, watch
+        self.engine = server.engine
         self._stream = TaskStream(sources, rl.seed, rl.prompts_per_step)
         self.admissions = Admissions(rl.prompts_per_step, rl.max_staleness, rl.steps)
         self._buffer: dict[int, _Slot] = {}  # never evicts
@@ -62,12 +55,13 @@ class Collector:
         self._unscored: deque[bool] = deque(maxlen=self._recent.maxlen)
         self._rank, limit = dist.get_rank(), rl.max_concurrent_rollouts
         self._players = min(dist.get_world_size(), limit or dist.get_world_size())
-        self._gate = Gate(limit and len(range(self._rank, limit, self._players)))
-        self.flip_seconds = 0.0
+        self._gate = asyncio.Semaphore(len(range(self._rank, limit, self._players))) if limit else None
+        self._flip_seconds = 0.0
         self._end_step(0)
 
-    def next_step(self) -> tuple[list[Group], list[Group]]:
-        """The groups to train on, and those that failed or were filtered on the way. May raise `Stopped`."""
+    def next_step(self) -> tuple[list[Group], dict[str, float]]:
+        """The groups to train on, scored, and metrics. Others take the place of those that fail or are filtered."""
+        work_before = self.engine.stats.copy()
         rl, groups, dropped = self._rl, list[Group](), list[Group]()
         may_filter = (rl.algorithm.max_sampling_tries - 1) * rl.prompts_per_step if rl.algorithm.dynamic_sampling else 0
         with self._awake():
@@ -88,24 +82,31 @@ class Collector:
                     dropped.append(group)
                     self.admissions.drop()
         self._end_step(oldest.stop)
-        return groups, dropped
+        work = ranks.exchange([self.engine.stats - work_before])
+        return groups, step_metrics(groups, dropped, self._sources, self._server.version) | {
+            "time/flip": self._flip_seconds,
+            "rollout/decode_steps": max(each["decode_steps"] for each in work),
+            "rollout/prefill_tokens": sum(each["prefill_tokens"] for each in work),
+        }
 
-    def evaluate(self) -> list[Group]:
+    def evaluate(self) -> tuple[list[Group], dict[str, float]]:
+        start, settings = ranks.now(), self._rl.eval
         with self._awake():
-            tasks, samples = eval_tasks(self._sources, self._rl.seed), self._rl.eval.sampling.n_samples_per_prompt
-            return self._finish([self._start(i, source, task, samples) for i, (source, task) in enumerate(tasks)])
+            tasks, samples = eval_tasks(self._sources, self._rl.seed), settings.sampling.n_samples_per_prompt
+            groups = self._finish([self._start(i, source, task, samples) for i, (source, task) in enumerate(tasks)])
+        return groups, eval_metrics(groups, self._sources, settings) | {"time/eval": ranks.now() - start}
 
     def place(self) -> dict[str, Any]:
         """Where the last whole step ended."""
         return self._place | {"too_long": [sorted(s.table.overlong) if s.table else [] for s in self._sources]}
 
-    def unfinished_groups(self) -> Iterator[tuple[int, bytes]]:
+    def unfinished_groups(self) -> Iterator[tuple[int, Result | None, dict[int, Any]]]:
         """This rank's that no step has trained on. Without staleness there are none, or they are dropped."""
         for index, slot in self._buffer.items():
             if self._journal and slot.future:
-                yield index, saved_groups.encode(self._results.get(index), self._journal.export(self._seeds(slot)))
+                yield index, self._results.get(index), self._journal.export(self._seeds(slot))
 
-    def restore(self, place: dict[str, Any], groups: Mapping[int, Callable[[], bytes]]) -> None:
+    def restore(self, place: dict[str, Any], groups: Mapping[int, Callable[[], Any]]) -> None:
         """From `place`, and all ranks' `unfinished_groups`, which are dealt anew."""
         self._stream.position = Position(tuple(place["taken"]), tuple(place["rows"]))
         self.admissions.restore(sum(place["taken"]), place["dropped"])
@@ -118,23 +119,19 @@ class Collector:
         self._end_step(self.admissions.admitted)
         for index, read in groups.items():
             if self._journal and index % self._players == self._rank:
-                result, calls = saved_groups.decode(read())
+                result, calls = read()
                 self._results |= {index: result} if result else {}
                 self._journal.load(calls)
-
-    def close(self) -> None:
-        self._gate.close()
-        self.runner.close()
 
     @contextmanager
     def _awake(self) -> Iterator[None]:
         ranks.meet()
         start = time.perf_counter()
-        with self._server.awake():
+        with explaining("decoding"), self._server.awake():
             awake = ranks.now()
             yield
             played = time.perf_counter()
-        self.flip_seconds = awake - start + ranks.now() - played
+        self._flip_seconds = awake - start + ranks.now() - played
 
     def _admit(self, index: int) -> None:
         self._positions[index] = self._stream.position
@@ -174,26 +171,32 @@ class Collector:
     def _start(self, index: int, source: int, task: Task, samples: int) -> _Slot:
         if index % self._players != self._rank:
             return _Slot(source, task, None)
-        future = self._gate.submit(lambda: self.runner.submit(task, samples))
+        future = self._runner.submit(task, samples, gate=self._gate)
         future.add_done_callback(self._server.notify)
         return _Slot(source, task, future)
 
     def _finish(self, slots: list[_Slot]) -> list[Group]:
-        """Waits for these groups, wherever they are played, and scores them."""
+        """Waits for these groups, wherever they are played, scores them, and gives them to all ranks."""
         futures = {i: slot.future for i, slot in enumerate(slots) if slot.future}
-        self.runner.catch_up()
+        self._runner.catch_up()
         mine: dict[int, Group] = {}
         for i, future in futures.items():
             self._serve(future.done)
             if self._watch.signal:
                 mine.clear()
                 break
-            mine[i] = _with_episodes(slots[i], future.result())  # while the device decodes for later groups
+            status, experiences = future.result()
+            mine[i] = Group(slots[i].source, slots[i].task, status, episodes_of(experiences))
         self._score(list(mine.values()))
         self._serve(ranks.arrive())
         self._watch.stop_if_asked()
-        results = dict(ranks.exchange([(i, (group.status, group.episodes)) for i, group in mine.items()]))
-        return [Group(slot.source, slot.task, *results[i]) for i, slot in enumerate(slots)]
+        sent = [
+            (i, group.status, [e.to_record() for each in group.episodes for e in each]) for i, group in mine.items()
+        ]
+        return [
+            Group(slots[i].source, slots[i].task, status, episodes_of(map(Experience.from_record, records)))
+            for i, status, records in sorted(ranks.exchange(sent))
+        ]
 
     def _score(self, groups: list[Group]) -> None:
         for index, source in enumerate(self._sources):

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..algorithms.advantages import Rollouts, overlong_penalty
-from ..algorithms.settings import AlgorithmSettings
+from ..config.algorithm import AlgorithmSettings
 from ..experience import Experience, episode_reward
+from ..model.description import ModelDescription
 from ..model.layouts import upload
 from ..model.policy import Row
 from .packing import plan_micro_batches
@@ -22,14 +23,25 @@ FILLER = Row(np.zeros(3, np.int64), np.array([False, True, True]))
 FILLER_ACTIONS = 2
 
 
+class BatchLimits(NamedTuple):
+    device: torch.device
+    update_episodes: int
+    micro_batch_tokens: int
+    micro_batch_rows: int | None = None
+
+
 class MicroBatch(NamedTuple):
     rows: list[Row]
     places: Tensor  # of its actions among the step's; the filler's lie after those
     sequence: Tensor  # each action's row
 
 
-def _flat(parts: Iterable[Sequence[float] | np.ndarray]) -> Tensor:
+def _flat(parts: Iterable[list[float] | np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate([np.zeros(0), *parts]))
+
+
+def _row(e: Experience) -> Row:
+    return Row(e.array("tokens").astype(np.int64), e.array("action_mask"), e.temperature or 1.0)
 
 
 def _turn_rewards(e: Experience) -> list[float]:
@@ -41,16 +53,17 @@ def _turn_rewards(e: Experience) -> list[float]:
 class StepData:
     """Every rank has all of it, and makes the same plans."""
 
-    def __init__(self, groups: Sequence[list[list[Experience]]], version: int, device: torch.device) -> None:
-        self.device, self.episodes = device, [episode for group in groups for episode in group]
+    def __init__(self, groups: Sequence[list[list[Experience]]], version: int, limits: BatchLimits) -> None:
+        self.version, self.device, self._limits = version, limits.device, limits
+        self.episodes = [episode for group in groups for episode in group]
         self.groups = torch.tensor([i for i, group in enumerate(groups) for _ in group])
         self.sequences = [experience for episode in self.episodes for experience in episode]
         self.episode_of = [i for i, episode in enumerate(self.episodes) for _ in episode]
-        self.starts = [0, *itertools.accumulate(len(e.logprobs) for e in self.sequences)]
+        self.starts = [0, *itertools.accumulate(e.action_count for e in self.sequences)]
         self.actions = self.starts[-1]
         self.episode = torch.from_numpy(np.repeat(self.episode_of, np.diff(self.starts)))
-        self.sampled_logprobs = _flat(e.logprobs for e in self.sequences)
-        self.is_current = _flat(e.versions for e in self.sequences) == version
+        self.sampled_logprobs = _flat(e.array("logprobs") for e in self.sequences)
+        self.is_current = _flat(e.array("versions") for e in self.sequences) == version
 
     def rollouts(self, settings: AlgorithmSettings, max_new_tokens: int) -> Rollouts:
         buffer = settings.overlong_buffer or max(1, max_new_tokens // 5)
@@ -74,7 +87,7 @@ class StepData:
         turn = torch.from_numpy(np.repeat(turns, turn_lengths))
         return Rollouts(settings, _flat([rewards]), self.groups, self.episode, turn, torch.from_numpy(by_action))
 
-    def sequences_with(self, is_wanted: Tensor) -> list[int]:
+    def _sequences_with(self, is_wanted: Tensor) -> list[int]:
         """Those that have at least one of these actions."""
         before = np.concatenate(([0], is_wanted.numpy().cumsum()))
         return np.flatnonzero(np.diff(before[self.starts])).tolist()
@@ -83,14 +96,22 @@ class StepData:
         """With zeros for the filler."""
         return upload(torch.cat((values, values.new_zeros(FILLER_ACTIONS))), self.device, torch.float32)
 
-    def micro_batches(self, chosen: list[int], budget: int, max_rows: int | None, is_packed: bool) -> list[MicroBatch]:
-        """This rank's share of these sequences."""
-        sequences = (self.sequences[i] for i in chosen)
-        rows = [Row(np.asarray(e.tokens, np.int64), np.asarray(e.action_mask, np.bool_)) for e in sequences]
+    def updates(self) -> list[Tensor]:
+        """Each one's actions, as a mask."""
+        size = self._limits.update_episodes
+        return [self.episode // size == i for i in range(len(self.episodes) // size)]
+
+    def pack(self, is_wanted: Tensor, model: ModelDescription, with_current: bool = False) -> list[MicroBatch]:
+        """This rank's share of the sequences that have one of these actions."""
+        budget, max_rows = self._limits.micro_batch_tokens, self._limits.micro_batch_rows
+        chosen = self._sequences_with(is_wanted)
+        if with_current and not self.is_current[is_wanted].any():  # so that logprob_gap is measured
+            chosen = sorted({*chosen, *self._sequences_with(self.is_current)[:1]})
+        rows = [_row(self.sequences[i]) for i in chosen]
         group_of = self.groups[[self.episode_of[i] for i in chosen]].tolist()
         groups = [list(group) for _, group in itertools.groupby(range(len(chosen)), group_of.__getitem__)]
         inputs = [row.tokens[:-1] for row in rows]
-        if inputs and not is_packed:  # every row is as long as the longest
+        if inputs and not model.can_pack:  # every row is as long as the longest
             max_rows = min(max_rows or len(rows), max(1, budget // max(map(len, inputs))))
         batches = []
         for members in plan_micro_batches(inputs, groups, budget, dist.get_world_size(), max_rows)[dist.get_rank()]:

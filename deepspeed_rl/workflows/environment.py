@@ -3,43 +3,20 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..config.tasks import PLACEHOLDER, EnvSettings
 from ..data.control import escape, is_rendered
 from ..errors import InputError, warn_once
 from ..experience import Experience, Task
-from ..plugins import is_import_path, load_object
-from . import gem_envs
+from ..plugins import integration, is_import_path, load_object
 from .env_pool import EnvPool
 from .handle import ContextFull, ModelHandle
-from .observations import MAX_OBSERVATION_CHARS, MAX_TURNS, shorten
+from .observations import shorten
 from .workflow import Workflow
 
-PLACEHOLDER = "{observation}"
-
-
-@dataclass
-class EnvSettings:
-    id: str = ""  # GEM's, or "file.py:Class"
-    args: dict[str, Any] = field(default_factory=dict)  # keywords of its class
-    wrappers: list[str] = field(default_factory=list)  # GEM's
-    template: str | None = None  # around {observation}
-    system_prompt: str | None = None  # the first message
-    apply_chat_template: bool | None = None  # None: if the tokenizer has one and no wrapper applies it
-    history: bool | None = None  # False: an observation is the whole state. None: unless a wrapper concatenates
-    max_turns: int = MAX_TURNS  # replies in an episode
-    max_observation_chars: int = MAX_OBSERVATION_CHARS  # a longer one loses its middle
-    pool_size: int = 16  # instances on each rank
-    eval_episodes: int = 0  # 0: no evaluation
-
-    def __post_init__(self) -> None:
-        for name, least in ("max_turns", 1), ("max_observation_chars", 1), ("pool_size", 1), ("eval_episodes", 0):
-            if getattr(self, name) < least:
-                raise ValueError(f"{name} must be at least {least}; got {getattr(self, name)}")
-        if self.template is not None and PLACEHOLDER not in self.template:
-            raise ValueError(f"template must contain {PLACEHOLDER}")
+BOXED = "{observation}\nPut your final answer in \\boxed{}."  # GEM's `rg:` tasks are graded so, and do not say it
 
 
 def env_maker(settings: EnvSettings, given: Any, tokenizer: Any, seed: int, folder: Path) -> Callable[[], Any]:
@@ -47,8 +24,9 @@ def env_maker(settings: EnvSettings, given: Any, tokenizer: Any, seed: int, fold
     if given is None and not settings.id:
         raise InputError('env.id is missing. Set it to an id of GEM, such as "rg:letter_counting", or "file.py:Class".')
     if given is None and not is_import_path(settings.id):
-        gem_envs.check(settings.id, settings.wrappers)
-        return functools.partial(gem_envs.make, settings.id, settings.args, settings.wrappers, tokenizer, seed % 2**31)
+        gem = integration("gem")
+        gem.check(settings.id, settings.wrappers)
+        return functools.partial(gem.make, settings.id, settings.args, settings.wrappers, tokenizer, seed % 2**31)
     kind = load_object(settings.id, folder, "env.id") if given is None else given
     if settings.wrappers:
         raise InputError("env.wrappers are for GEM's ids. Wrap your own environment in its file.")
@@ -66,7 +44,7 @@ class EnvWorkflow(Workflow):
 
     def __init__(self, make: Callable[[], Any], settings: EnvSettings) -> None:
         self.make, self.settings, self.pool = make, settings, EnvPool(make, settings.pool_size)
-        self._template = settings.template or (gem_envs.BOXED if settings.id.startswith("rg:") else PLACEHOLDER)
+        self._template = settings.template or (BOXED if settings.id.startswith("rg:") else PLACEHOLDER)
         is_wrapped = any(name.startswith("concat") for name in settings.wrappers)
         self._history = not is_wrapped if settings.history is None else settings.history
         self._adds_hints = not is_wrapped  # GEM's info["prefix"] and info["suffix"]

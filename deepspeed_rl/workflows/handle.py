@@ -9,22 +9,20 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from ..config.rollout import SamplingConfig
 from ..data.chats import Message, ends_in_a_begun_turn, text_of
 from ..data.control import escape
 from ..data.prompts import is_far_over, render
 from ..experience import Experience
 from ..model.vocabulary import Vocabulary
-from ..rollout.base import Completion, SamplingConfig
+from ..rollout.base import Completion
 from ..rollout.server import Service, Watcher
 from ..runtime.call_thread import CallThread
 from ..seeds import derive_seed, turn_seed
 from .tool_calls import ToolCall, read_tool_calls
 from .transcript import Transcript
-
-if TYPE_CHECKING:
-    from .clients import Clients
 
 T = TypeVar("T")
 
@@ -44,6 +42,12 @@ class Reply:
     message: Message  # to append to the conversation
     eos: str  # the token that ended it, as text; a raw prompt that goes on after it should have it too
     tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class PreparedPrompt(NamedTuple):
+    text: str | None  # None for a prompt that came as tokens
+    ids: list[int]
+    tools: list[Message] | None
 
 
 class Clock:
@@ -85,9 +89,8 @@ class Model:
 class ModelHandle:
     """Records every call. Each turn's seed follows from the run's."""
 
-    def __init__(
-        self, model: Model, seed: int, clock: Clock, clients: "Clients", template_args: dict[str, Any]
-    ) -> None:
+    def __init__(self, model: Model, seed: int, clock: Clock, clients: Any, template_args: dict[str, Any]) -> None:
+        """`clients` is the OpenAI integration's."""
         self._template_args = template_args
         self.model, self.seed, self.clock, self._clients = model, seed, clock, clients
         self.tokenizer, self.repeats = model.service.tokenizer, [self]
@@ -95,7 +98,6 @@ class ModelHandle:
         self.outgrew_context = self.is_closed = False
         self._transcript, self._calls = Transcript(self.tokenizer), itertools.count(1)
         self._in_flight: set[Future[Any]] = set()
-        self._preparing: tuple[Any, Future[tuple[Any, list[int]]]] | None = None
         self._replies: set[str] = set()
         self._begun: set[tuple[int, str]] = set()  # the place and the text of each turn that was continued
         self._written: dict[str, str] = {}  # a tool call's id to the reply that it was read from
@@ -114,7 +116,7 @@ class ModelHandle:
         self, prompt: str | Sequence[int], *, max_new_tokens: int | None = None, stop: Sequence[str] = ()
     ) -> Reply:
         """Continues a text or a list of tokens."""
-        return await self.complete(prompt, self.narrowed(max_new_tokens, stop))
+        return await self.answer(await self.prepare(prompt), self.narrowed(max_new_tokens, stop))
 
     async def chat(
         self, messages: list[Message], *, tools: list[Message] | None = None, max_new_tokens: int | None = None,
@@ -127,7 +129,7 @@ class ModelHandle:
         )
         if last is not None and is_wanted and last not in self._replies:
             self._begun.add((len(messages) - 1, last))
-        reply = await self.answer(messages, tools, self.narrowed(max_new_tokens, stop))
+        reply = await self.answer(await self.prepare(messages, tools), self.narrowed(max_new_tokens, stop))
         self._replies.add(reply.message["content"])
         return reply
 
@@ -174,62 +176,44 @@ class ModelHandle:
             sampling, max_new_tokens=limit, stop=[*sampling.stop, *([stop] if isinstance(stop, str) else stop)]
         )
 
-    async def answer(
-        self, messages: list[Message], tools: list[Message] | None, sampling: SamplingConfig,
-        watcher: Watcher | None = None,
-    ) -> Reply:  # fmt: skip
-        prompt, ids = await self._prepared(messages, tools)
-        reply = await self._reply(prompt, ids, sampling, watcher)
-        if tools:
-            ids = reply.completion.generated_ids[: -1 if reply.completion.finish_reason == "eos" else None]
-            content, reply.tool_calls = read_tool_calls(reply.text, self.model.vocabulary.text(ids, True), tools)
-            with self._lock:
-                self._transcript.note_tool_calls(reply.completion, [call._asdict() for call in reply.tool_calls])
-            if reply.tool_calls and not any(call.error for call in reply.tool_calls):
-                reply.message |= {"content": content.rstrip(), "tool_calls": []}
-                for i, (name, arguments, _) in enumerate(reply.tool_calls):
-                    call_id = f"{derive_seed(reply.completion.sampling.seed or 0, i):016x}"[-9:]  # Mistral's length
-                    self._written[call_id] = reply.text
-                    function = {"name": name, "arguments": arguments}
-                    reply.message["tool_calls"].append({"id": call_id, "type": "function", "function": function})
-        return reply
-
-    async def complete(
-        self, prompt: str | Sequence[int], sampling: SamplingConfig, watcher: Watcher | None = None
-    ) -> Reply:
-        return await self._reply(*await self._prepared(prompt, None), sampling, watcher)
-
-    async def _prepared(self, prompt: Any, tools: list[Message] | None) -> tuple[Any, list[int]]:
-        """The text and the tokens of a prompt or a chat. A long one is worked on in a thread, once for all choices."""
+    async def prepare(self, prompt: Any, tools: list[Message] | None = None) -> PreparedPrompt:
+        """From a text, tokens or a chat. A long one is worked on in a thread."""
         is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
 
-        def prepare() -> tuple[Any, list[int]]:
-            text = self._render(prompt, tools) if is_chat else prompt
-            return text, self._encode(text)
+        def work() -> PreparedPrompt:
+            rendered = self._render(prompt, tools) if is_chat else prompt
+            return PreparedPrompt(rendered if isinstance(rendered, str) else None, self._encode(rendered), tools)
 
         size = sum(100 + len(str(message.get("content"))) for message in prompt) if is_chat else len(prompt)
         if size < LONG_PROMPT:
-            return prepare()
-        if not self._preparing or self._preparing[0] is not prompt:
-            self._preparing = prompt, CallThread().submit(prepare)
-        try:
-            with self.clock.stopped():
-                work = asyncio.wrap_future(self._preparing[1])
-                await asyncio.sleep(0)  # the call's other choices come now, however soon the work ends
-                return await work
-        finally:
-            self._preparing = None  # the list may grow
+            return work()
+        with self.clock.stopped():
+            return await CallThread().call(work)
 
-    async def _reply(self, prompt: Any, ids: list[int], sampling: SamplingConfig, watcher: Watcher | None) -> Reply:
-        completion, sequence = await self.take_turn(ids, sampling, watcher)
-        vocabulary = self.model.vocabulary
-        body = len(completion.generated_ids) - (completion.finish_reason == "eos")
-        text = vocabulary.text(completion.generated_ids[:body])
-        eos = vocabulary.text(completion.generated_ids[body:], special_tokens=True)
-        if isinstance(prompt, str):
+    async def answer(self, prompt: PreparedPrompt, sampling: SamplingConfig, watcher: Watcher | None = None) -> Reply:
+        completion, sequence = await self.take_turn(prompt.ids, sampling, watcher)
+        vocabulary, ids = self.model.vocabulary, completion.generated_ids
+        body = ids[:-1] if completion.finish_reason == "eos" else ids
+        text, eos = vocabulary.text(body), vocabulary.text(ids[len(body) :], special_tokens=True)
+        if prompt.text is not None:
             for spelling in dict.fromkeys((text, escape(text, self.tokenizer, "assistant"))):  # raw, and in a chat
-                self._transcript.remember(completion, sequence.tokens, prompt, spelling, eos)
-        return Reply(text, completion, {"role": "assistant", "content": text}, eos)
+                self._transcript.remember(completion, sequence.tokens, prompt.text, spelling, eos)
+        reply = Reply(text, completion, {"role": "assistant", "content": text}, eos)
+        if prompt.tools:
+            self._add_tool_calls(reply, *read_tool_calls(text, vocabulary.text(body, True), prompt.tools))
+        return reply
+
+    def _add_tool_calls(self, reply: Reply, content: str, calls: list[ToolCall]) -> None:
+        reply.tool_calls = calls
+        with self._lock:
+            self._transcript.note_tool_calls(reply.completion, [call._asdict() for call in calls])
+        if calls and not any(call.error for call in calls):
+            reply.message |= {"content": content.rstrip(), "tool_calls": []}
+            for i, (name, arguments, _) in enumerate(calls):
+                call_id = f"{derive_seed(reply.completion.sampling.seed or 0, i):016x}"[-9:]  # Mistral's length
+                self._written[call_id] = reply.text
+                function = {"name": name, "arguments": arguments}
+                reply.message["tool_calls"].append({"id": call_id, "type": "function", "function": function})
 
     async def take_turn(
         self, ids: list[int], sampling: SamplingConfig, watcher: Watcher | None = None

@@ -1,8 +1,5 @@
 """Limits on what environments and tools put into an episode."""
 
-MAX_TURNS = 20
-MAX_OBSERVATION_CHARS = 16_000
-
 _GAP = "\n[...]\n"
 
 

@@ -6,13 +6,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..experience import Experience, ExperienceId
+from ..experience import Experience, ExperienceId, Task
 
 
 class Status(NamedTuple):
     ok: bool
     metric: dict[str, float]
     message: str | None = None
+
+
+Result = tuple[Status, list[Experience]]
+
+
+class Group(NamedTuple):
+    """A task, and the episodes that were sampled for it. A task that has failed has none."""
+
+    source: int
+    task: Task
+    status: Status
+    episodes: list[list[Experience]]
 
 
 def mean_metrics(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -24,13 +36,13 @@ def mean_metrics(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return {key: statistics.fmean(each) for key, each in values.items()}
 
 
-def as_episode(result: Any, run_id: ExperienceId, version: int) -> list[Experience]:
+def as_episode(result: Any, run_id: ExperienceId, version: int, temperature: float) -> list[Experience]:
     episode = [result] if isinstance(result, Experience) else result
     if episode is None or (isinstance(episode, list | tuple) and not episode):
         raise ValueError("The workflow returned no experience. Call the model, and return model.experiences(reward).")
     if not isinstance(episode, list | tuple) or not all(isinstance(each, Experience) for each in episode):
         raise TypeError(f"A workflow returns experiences, such as model.experiences(reward); got {result!r:.80}")
-    return [_checked(each, run_id._replace(step=step), version) for step, each in enumerate(episode)]
+    return [_checked(each, run_id._replace(step=step), version, temperature) for step, each in enumerate(episode)]
 
 
 def _number(value: Any, what: str) -> float:
@@ -39,7 +51,7 @@ def _number(value: Any, what: str) -> float:
     return float(value)
 
 
-def _checked(given: Experience, its_id: ExperienceId, version: int) -> Experience:
+def _checked(given: Experience, its_id: ExperienceId, version: int, temperature: float) -> Experience:
     """A copy in plain Python values, with what a hand-made experience leaves out filled in."""
     tokens = list(map(int, given.tokens))
     mask = list(map(bool, given.action_mask)) or [False] * len(tokens)
@@ -50,7 +62,12 @@ def _checked(given: Experience, its_id: ExperienceId, version: int) -> Experienc
         None if given.reward is None else _number(given.reward, "A reward"), its_id,
         {key: _number(value, f"The metric {key!r}") for key, value in given.metrics.items()}, dict(given.info),
         list(given.turn_lengths) or [actions], [_number(value, "A reward") for value in given.turn_rewards],
+        temperature=temperature,
     )  # fmt: skip
+    if given.temperature not in (None, temperature):
+        raise ValueError(
+            f"An experience has the temperature {given.temperature!r:.20}, and the run's is {temperature}."
+        )
     if len(mask) != len(tokens) or any(mask[:1]):
         raise ValueError(
             "An experience's action_mask needs one entry a token, and the first token cannot be an action."

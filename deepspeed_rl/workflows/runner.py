@@ -9,32 +9,31 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
+from ..config.rollout import SamplingConfig
+from ..config.settings import TIMEOUT_SECONDS, AuxiliarySettings
 from ..errors import InputError
 from ..experience import Experience, ExperienceId, Task, episode_reward
+from ..plugins import integration
 from ..rewards.reward import Reward, RewardContext
 from ..rewards.scorer import RewardError
-from ..rollout.base import SamplingConfig
 from ..rollout.server import EngineServer
 from ..rollout.streaming import StreamingEngine
 from ..runtime.call_thread import CallThread
 from ..runtime.states import stateful
-from ..runtime.threads import CLOSING_SECONDS, LoopThread, is_async
+from ..runtime.threads import CLOSING_SECONDS, LoopThread, in_turn, is_async
 from ..runtime.user_loop import UserLoop, current_user_loop
 from ..seeds import derive_seed, episode_seed
-from .clients import AuxiliarySettings, Clients
 from .environment import EnvWorkflow
 from .handle import Clock, ContextFull, Model, ModelHandle, SyncModelHandle
 from .instances import Instances
-from .results import Status, as_episode, mean_metrics
+from .results import Result, Status, as_episode, mean_metrics
 from .single_turn import is_single_turn, sample_group
 from .tools import ToolUse
 from .workflow import SingleTurn
 
 logger = logging.getLogger(__name__)
 
-Result = tuple[Status, list[Experience]]
-
-TIMEOUT_SECONDS = 600.0
+CATCH_UP_SECONDS = 0.3  # a workflow may be blocking its loop
 AUXILIARY_NEW_TOKENS = 1024  # unless a call asks for fewer
 
 
@@ -73,7 +72,8 @@ class WorkflowRunner:
         self._eval_model = Model(self.server, eval_sampling) if eval_sampling else self._model
         for model in self._model, self._eval_model:
             model.sampling.check()
-        self._clients = Clients({name: self._auxiliary(each) for name, each in (auxiliary_models or {}).items()})
+        auxiliary = {name: self._auxiliary(each) for name, each in (auxiliary_models or {}).items()}
+        self._clients = integration("openai.clients").Clients(auxiliary)
         self._instances: list[Instances] = []
         self._users = UserLoop(timeout)
         self._environments: set[EnvWorkflow] = set()
@@ -95,30 +95,23 @@ class WorkflowRunner:
                 future.cancel()
         return [(future.result()[0], [] if task.is_eval else future.result()[1]) for task, future in started]
 
-    def submit(self, task: Task, repeat_times: int = 1, run_id_base: int = 0) -> "Future[Result]":
+    def submit(
+        self, task: Task, repeat_times: int = 1, run_id_base: int = 0, gate: asyncio.Semaphore | None = None
+    ) -> "Future[Result]":
         """For the trainer, which serves the engine itself, and scores an evaluation's experiences too."""
         if repeat_times < 1:
             raise ValueError(f"repeat_times must be at least 1; got {repeat_times}")
         if not self.is_alive():
             raise RuntimeError("This runner has been closed.")
-        future = self._thread.submit(self._play(task, range(run_id_base, run_id_base + repeat_times)))
+        runs = range(run_id_base, run_id_base + repeat_times)
+        future = self._thread.submit(in_turn(gate, lambda: self._play(task, runs)))
         future.add_done_callback(self.server.notify)
         return future
 
     def catch_up(self) -> None:
         """Lets submitted tasks reach their first call, so that they start in one batch, the same in every run."""
-
-        async def take_turns() -> None:
-            for _ in range(10):
-                await asyncio.sleep(0)
-
-        async def in_both_loops() -> None:
-            await take_turns()
-            if self._users.is_used:
-                await self._users.call(take_turns)
-                await take_turns()
-
-        wait([self._thread.submit(in_both_loops())], timeout=1)  # a workflow may be blocking its loop
+        for loop in self._thread, self._users, self._thread:
+            loop.wait_until_idle(CATCH_UP_SECONDS)
 
     def state_keeper(self, workflow: Any, arguments: dict[str, Any]) -> tuple[Any, Any] | None:
         """For checkpoints: a function that returns the workflow's state, and one that loads it."""
@@ -190,11 +183,9 @@ class WorkflowRunner:
                 await CallThread().call(reward.finish, [task] * len(episodes), episodes, self.server.version)
             else:
                 _reward_those_that_gave_up(episodes)
-        except RewardError as error:
-            if isinstance(task.reward, Reward):
-                raise
-            return self._failure(task, error, time.perf_counter() - start), []
         except Exception as error:
+            if isinstance(error, RewardError) and isinstance(task.reward, Reward):
+                raise
             return self._failure(task, error, time.perf_counter() - start), []
         self.counts["ok"] += 1
         experiences = [experience for episode in episodes for experience in episode]
@@ -246,7 +237,10 @@ class WorkflowRunner:
                 f"A repeatable workflow returns one episode a repeat, here {len(runs)}; got {results!r:.80}"
             )
         ids = (ExperienceId(task.batch_id, task.task_id, run) for run in runs)
-        return [as_episode(result, run_id, version) for result, run_id in zip(results, ids, strict=True)]
+        return [
+            as_episode(result, run_id, version, model.sampling.temperature)
+            for result, run_id in zip(results, ids, strict=True)
+        ]
 
     async def _within_timeout(self, work: "asyncio.Future[Any]", clock: Clock) -> None:
         lost = self._users.lost_seconds

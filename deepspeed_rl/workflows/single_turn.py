@@ -4,10 +4,10 @@ it does without a workflow, a handle and a transcript for each sample."""
 from dataclasses import replace
 
 from ..experience import Experience, ExperienceId, Task
-from ..rollout.base import Completion
 from ..runtime.threads import all_results
 from ..seeds import episode_seed, turn_seed
 from .handle import Model
+from .transcript import experience_of
 
 
 def is_single_turn(task: Task, model: Model) -> bool:
@@ -20,19 +20,4 @@ async def sample_group(task: Task, model: Model, runs: range) -> list[list[Exper
     samplings = (replace(model.sampling, n_samples_per_prompt=1, seed=seed) for seed in seeds)
     completions = await all_results([model.service.generate(task.prompt_ids, sampling) for sampling in samplings])
     ids = (ExperienceId(task.batch_id, task.task_id, run) for run in runs)
-    return [[_experience(*pair)] for pair in zip(completions, ids, strict=True)]
-
-
-def _experience(completion: Completion, its_id: ExperienceId) -> Experience:
-    prompt, reply = completion.prompt_ids, completion.generated_ids
-    return Experience(
-        tokens=prompt + reply,
-        action_mask=[False] * len(prompt) + [True] * len(reply),
-        logprobs=completion.logprobs,
-        versions=completion.versions,
-        finish_reason=completion.finish_reason or "interrupted",
-        id=its_id,
-        metrics={"turns": 1.0, "truncated": 0.0},
-        info={"model_version": completion.first_version or 0, "use_count": 0},
-        turn_lengths=[len(reply)],
-    )
+    return [[experience_of(*pair, turns=1.0, truncated=0.0)] for pair in zip(completions, ids, strict=True)]

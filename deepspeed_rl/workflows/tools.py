@@ -8,11 +8,12 @@ from typing import Any
 import pydantic
 from transformers.utils.chat_template_utils import parse_google_format_docstring
 
+from ..config.tasks import MAX_OBSERVATION_CHARS, MAX_TURNS
 from ..errors import InputError, first_line, suggest
 from ..experience import Experience, Task
 from ..runtime.call_thread import CallThread
 from .handle import ContextFull, ModelHandle
-from .observations import MAX_OBSERVATION_CHARS, MAX_TURNS, shorten
+from .observations import shorten
 from .tool_calls import ToolCall
 from .workflow import Workflow
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..data.prompts import encode, encode_further
-from ..experience import Experience
+from ..experience import Experience, ExperienceId
 from ..rollout.base import Completion
 
 
@@ -14,9 +14,7 @@ class Transcript:
         self._tokenizer = tokenizer
         self._sequences: list[Experience] = []
         self._turns: list[int] = []  # the sequence of each turn
-        self._places: dict[
-            int | None, tuple[Experience, int]
-        ] = {}  # by a call's seed: its sequence, and its turn there
+        self._places: dict[int | None, tuple[Experience, int]] = {}  # by a call's seed: its sequence and its turn
         self._known: list[tuple[str, list[int], int]] = []  # a text, and the start of a list that holds its tokens
 
     @property
@@ -39,7 +37,7 @@ class Transcript:
         """Extends the latest sequence or starts a new one, so that turns stay in the order in which they ended."""
         prompt, reply = completion.prompt_ids, completion.generated_ids
         if not self._sequences or prompt[: len(self._sequences[-1].tokens)] != self._sequences[-1].tokens:
-            self._sequences.append(Experience([]))
+            self._sequences.append(Experience([], temperature=completion.sampling.temperature))
         sequence = self._sequences[-1]
         self._turns.append(len(self._sequences) - 1)
         self._places[completion.sampling.seed] = sequence, len(sequence.turn_lengths)
@@ -78,3 +76,20 @@ class Transcript:
         if episode and is_truncated:
             episode[-1].finish_reason = "length"
         return episode
+
+
+def experience_of(completion: Completion, its_id: ExperienceId, **metrics: float) -> Experience:
+    """Of a single call, which needs no transcript."""
+    prompt, reply = completion.prompt_ids, completion.generated_ids
+    return Experience(
+        tokens=prompt + reply,
+        action_mask=[False] * len(prompt) + [True] * len(reply),
+        logprobs=completion.logprobs,
+        versions=completion.versions,
+        finish_reason=completion.finish_reason or "interrupted",
+        id=its_id,
+        metrics=metrics,
+        info={"model_version": completion.first_version or 0, "use_count": 0},
+        turn_lengths=[len(reply)],
+        temperature=completion.sampling.temperature,
+    )

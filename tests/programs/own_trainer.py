@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
-from deepspeed_rl.training import ranks
+from deepspeed_rl.runtime import ranks
 
 graphs = stand_in.install(setattr)
 ranks.join(torch.device("cpu"))

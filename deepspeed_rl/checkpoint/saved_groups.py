@@ -1,0 +1,43 @@
+"""A group that no step has trained on yet, as a checkpoint holds it."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+from ..errors import first_line, warn_once
+from ..experience import Experience
+from ..rewards.reward import note_score
+from ..rewards.scorer import Score
+from ..workflows.results import Result, Status
+
+Calls = dict[int, Any]  # an unfinished group's calls to the model, from the journal
+
+
+def encode(result: Result | None, calls: Calls) -> bytes:
+    try:
+        if result:
+            status, experiences = result
+            return pickle.dumps({"status": tuple(status), "experiences": [e.to_record() for e in experiences]})
+    except Exception as error:  # a workflow may put anything into `info`
+        warn_once(f"A finished group cannot be saved, so a resumed run will play it again: {first_line(error)}")
+    return pickle.dumps({"calls": calls})
+
+
+def read(path: Path, temperature: float) -> tuple[Result | None, Calls]:
+    try:
+        saved = pickle.loads(path.read_bytes())
+    except (AttributeError, ImportError) as error:
+        warn_once(f"A finished group cannot be read, so it is played again: {first_line(error)}")
+        return None, {}
+    if "calls" in saved:
+        return None, saved["calls"]
+    records = (record if "scores" in record else _from_format_1(record, temperature) for record in saved["experiences"])
+    return (Status(*saved["status"]), list(map(Experience.from_record, records))), {}
+
+
+def _from_format_1(record: dict[str, Any], temperature: float) -> dict[str, Any]:
+    """It has lists, no temperature, and the scores in `info`."""
+    experience = Experience(**record, temperature=temperature)
+    for label, score in experience.info.pop("scores", {}).items():
+        note_score(experience, label, Score(*score))
+    return experience.to_record()

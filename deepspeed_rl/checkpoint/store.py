@@ -1,0 +1,106 @@
+"""The checkpoints/ folder: which are whole, and which are kept. checkpointer.py fills them."""
+
+import math
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import InputError, suggest, warn_once
+from ..output import files
+from ..output.folder import RunFolder
+from ..output.logs import History
+from . import integrity
+
+MANIFEST = "checkpoint.json"
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    path: Path
+    manifest: dict[str, Any]
+
+
+class Checkpoints:
+    """`metric` marks the best."""
+
+    def __init__(self, run: RunFolder, keep: int, metric: str) -> None:
+        self.folder, self._keep, self.metric = run.path / "checkpoints", keep, metric
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def open(self, step: int) -> Checkpoint:
+        """Reads every file once, to check it."""
+        try:
+            return self._checked(step)
+        except integrity.Damaged as damage:
+            older = (each for each in reversed(self.steps()) if each < step and self._is_whole(each))
+            whole = next(older, None)
+            later = " and ".join(str(self.path(each)) for each in self.steps() if (whole or 0) < each <= step)
+            advice = f"The checkpoint of step {whole} is whole" if whole else "No older checkpoint is whole"
+            outcome = "go on from there" if whole else "start again"
+            raise InputError(f"{damage}. {advice}. Restore the file, or remove {later} to {outcome}.") from None
+
+    def _checked(self, step: int) -> Checkpoint:
+        manifest = integrity.read_manifest(self.path(step) / MANIFEST)
+        integrity.check_files(self.path(step), manifest)
+        return Checkpoint(step, self.path(step), manifest)
+
+    def _is_whole(self, step: int) -> bool:
+        try:
+            return bool(self._checked(step))
+        except integrity.Damaged:
+            return False
+
+    def choose(self, name: str | int, history: History) -> Checkpoint:
+        """A step, "last" or "best"."""
+        steps = self.steps()
+        known = {"last": max(steps, default=None), "best": self.best(history, steps)}
+        if (step := (known | {str(each): each for each in steps}).get(str(name).removeprefix("step-"))) is None:
+            choice = ", ".join(str(key) for key in (*steps, *known) if known.get(str(key), key)) or "nothing yet"
+            raise InputError(f"{self.folder} has no checkpoint {name!r}. It has: {choice}.")
+        return self.open(step)
+
+    def best(self, history: History, steps: Sequence[int]) -> int | None:
+        """Of equals, the earliest."""
+        rows = {row["step"]: row for row in history}
+        scores = {
+            step: (rows.get(step) or self._own_metrics(step)).get(self.metric, math.nan) for step in sorted(steps)
+        }
+        return max((step for step in scores if math.isfinite(scores[step])), key=scores.__getitem__, default=None)
+
+    def _own_metrics(self, step: int) -> Mapping[str, float]:
+        """For a step that the log has lost."""
+        try:
+            return integrity.read_manifest(self.path(step) / MANIFEST)["metrics"]
+        except integrity.Damaged:
+            return {}
+
+    def begin(self, step: int) -> Path:
+        """Where the files go until `commit`."""
+        self.discard_unfinished()
+        files.partial(self.path(step)).mkdir(parents=True)
+        return files.partial(self.path(step))
+
+    def commit(self, step: int, manifest: dict[str, Any], history: History, checksums: dict[str, int]) -> None:
+        """Older ones go only once this one is on the disk. `checksums` are those that are known already."""
+        folder = files.partial(self.path(step))
+        integrity.write_manifest(folder / MANIFEST, {"step": step} | manifest, checksums)
+        files.publish(self.path(step))
+        if not any(self.metric in row for row in history):
+            warn_once(
+                f"rl.checkpoint.best: there is no metric {self.metric!r} yet. {suggest(self.metric, history[-1])}"
+            )
+        steps = self.steps()
+        for old in set(steps[: -self._keep]) - {self.best(history, steps)}:
+            files.remove(self.path(old))
+
+    def discard_unfinished(self) -> None:
+        for path in self.folder.glob("step-*.partial"):
+            shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""From ds.json to frozen, typed settings."""

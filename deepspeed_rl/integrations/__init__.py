@@ -1,0 +1,1 @@
+"""Outside systems. The core reaches one only by name, through `plugins.integration`."""

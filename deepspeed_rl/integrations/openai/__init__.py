@@ -1,0 +1,1 @@
+"""The OpenAI-compatible endpoint, and clients for it."""

@@ -1,0 +1,170 @@
+"""An estimate of a rank's memory, made before any weights are loaded, and the sizes that follow from it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from ..config.deepspeed_part import DeepSpeedSettings, offloads
+from ..config.reading import Config
+from ..errors import warn_once
+from ..kernels.logprobs import CPU_CHUNK, GPU_CHUNK
+from ..runtime.memory import ADVICE, TO_HOLD_LESS, OutOfMemory, free_bytes, ranks_on_this_machine
+from .arena import CPU_LIMIT, CPU_SHARE, GPU_SHARE
+from .description import ModelDescription, describe
+from .loading import StartingModel, load_config
+from .merging import COPIED_SHARE
+from .twin import language_model
+
+GIB = 2**30
+MOST_TOKENS = {"cuda": 10240, "cpu": 2048}  # in a micro-batch, by default
+FEWEST_TOKENS = 256
+ACTIVATION_SHARE = 0.7  # of what is left; the rest is for fragmentation and the estimate's error
+
+
+def _described(source: Any) -> ModelDescription:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(load_config(source)) if isinstance(source, str) else source
+    return describe(language_model(model))
+
+
+class MemoryPlan:
+    """In bytes, on one rank. Training's gradients and activations take turns with decoding's weights and KV cache."""
+
+    def __init__(
+        self, config: Config, start: StartingModel, deepspeed: DeepSpeedSettings, ranks: int, longest_prompt: int,
+        reward_models: int, exchange: Callable[[list[Any]], list[Any]] = list, usual_budget: int | None = None,
+    ) -> None:  # fmt: skip
+        """`exchange` gives all ranks' items, so that they decide alike. A resumed run has a `usual_budget`."""
+        rl = self._rl = config.rl
+        policy = self._policy = _described(start.source)
+        self._deepspeed, self._ranks = deepspeed, ranks
+        self._size, self._on_gpu = deepspeed.dtype.itemsize, start.device.type == "cuda"
+        self.held = {"weights": 0, "optimizer": 0}
+        self.gradients = self.offloaded = 0
+        self._add_models(config, reward_models)
+        is_gathered = deepspeed.stage == 3 and (ranks > 1 or (self._on_gpu and offloads(deepspeed.config, "param")))
+        self.gathered = policy.weights * self._size if is_gathered else 0
+        self._sequence = longest_prompt + rl.sampling.max_new_tokens
+        self._head = (GPU_CHUNK if self._on_gpu else CPU_CHUNK) * policy.vocabulary * (4 + self._size)
+        self._token_logits = policy.vocabulary * (4 if rl.fp32_head else self._size)
+        self._token_kv = max(1, sum(layer.cached for layer in policy.layers)) * self._size
+
+        free = free_bytes(start.device) // (1 if self._on_gpu else ranks_on_this_machine())
+        if start.is_object and language_model(start.source).device == start.device:
+            free += policy.weights * self._size
+        self._limit = int(rl.memory_limit_gb * GIB) if rl.memory_limit_gb else math.inf
+        self.at_hand = int(min(free, self._limit))
+        self._left = self.at_hand - sum(self.held.values())
+        # DeepSpeed flattens the gradients into a second copy, and reduces them through a bucket.
+        bucket = deepspeed.config["zero_optimization"].get("reduce_bucket_size", 5e8) * 4
+        self._room = int(
+            self._left - 2 * self.gradients - self._head - (bucket if self._on_gpu and deepspeed.stage else 0)
+        )
+
+        self.is_checkpointed = bool(rl.activation_checkpointing)
+        if rl.activation_checkpointing is None:  # a sequence is never split over micro-batches
+            is_needed = policy.can_checkpoint and self._sequence * self.token_activations > self._room
+            self.is_checkpointed = any(exchange([is_needed or "activation_checkpointing" in deepspeed.config]))
+        tokens = int(ACTIVATION_SHARE * self._room) // self.token_activations
+        affordable = exchange([max(FEWEST_TOKENS, tokens - tokens % FEWEST_TOKENS)])
+        self.token_budget = rl.micro_batch_tokens or min(usual_budget or MOST_TOKENS[start.device.type], *affordable)
+
+    def _add_models(self, config: Config, reward_models: int) -> None:
+        rl, algorithm = config.rl, config.rl.algorithm
+        self._add(self._policy, "weights", self._deepspeed.config)
+        if algorithm.kl_coef and not rl.lora:
+            self._add(self._policy, "reference")
+        if algorithm.teacher:
+            self._add(_described(config.model_path(algorithm.teacher)), "teacher")
+        if algorithm.advantage == "gae":
+            name = algorithm.critic.model
+            critic = _described(config.model_path(name)) if name else self._policy
+            self._add(critic, "critic", self._deepspeed.critic_config)
+        if guests := [config.model_path(each.model) for each in rl.auxiliary_models.values() if not each.base_url]:
+            self.held["auxiliary"] = sum(_described(guest).weights for guest in guests) * self._size
+        if reward_models:
+            self.held["reward models"] = reward_models
+
+    def _add(self, model: ModelDescription, name: str, config: dict[str, Any] | None = None) -> None:
+        """A model with a config is trained."""
+        shared, stage, lora = self._deepspeed.config, self._deepspeed.stage, self._rl.lora
+
+        def share(size: int, from_stage: int, offload: str) -> int:
+            size //= self._ranks if stage >= from_stage else 1
+            block = shared["zero_optimization"].get(f"offload_{offload}") or {}
+            if stage < from_stage or not offloads(shared, offload):
+                return size
+            if block.get("device") == "nvme":
+                return 0
+            moved = int(size * block.get("ratio", 1)) * self._on_gpu
+            self.offloaded += moved
+            return size - moved
+
+        self.held[name] = share(model.weights * self._size, 3, "param")
+        if config:
+            trained, optimizer = model.adapter * lora.r if lora else model.trained, config["optimizer"]
+            states = 2 if "adam" in optimizer["type"].lower() else int(optimizer["type"] != "SGD")
+            has_master = stage > 0 or self._size < 4
+            self.held["optimizer"] += share(trained * 4 * (states + has_master), 1, "optimizer")
+            is_fp32 = config.get("data_types", {}).get("grad_accum_dtype") == "fp32"
+            self.gradients = max(self.gradients, share(trained * (4 if is_fp32 else self._size), 2, "optimizer"))
+
+    @property
+    def token_activations(self) -> int:
+        sizes = [layer.activations for layer in self._policy.layers] or [self._policy.width]
+        kept = len(sizes) * self._policy.width if self.is_checkpointed else sum(sizes)
+        return (kept + max(sizes)) * self._size
+
+    @property
+    def kept_logits(self) -> int:
+        """Tokens of a micro-batch whose logits fit beside its activations."""
+        room = ACTIVATION_SHARE * self._room - max(self.token_budget, self._sequence) * self.token_activations
+        return max(0, min(self.token_budget, int(room) // self._token_logits))
+
+    @property
+    def kv_tokens(self) -> int:
+        room = self._left - self.gathered - int(COPIED_SHARE * self._policy.weights * self._size)
+        room -= self.gradients if self._deepspeed.stage == 3 else 0  # ZeRO-3 keeps its buffer
+        size = GPU_SHARE * room if self._on_gpu else min(CPU_LIMIT, CPU_SHARE * room)
+        return self._rl.rollout.kv_cache_tokens or max(0, int(size) // self._token_kv)
+
+    def check(self) -> None:
+        """Refuses only what cannot fit even with the smallest batches."""
+        held, sequence = sum(self.held.values()), self._sequence
+        on_host = free_bytes(torch.device("cpu")) // ranks_on_this_machine()
+        for what, needed, at_hand, advice in (
+            ("Weights, gradients and the optimizer", held + self.gradients, self.at_hand, ADVICE["loading"]),
+            ("Offloaded weights and states", self.offloaded, on_host, "Offload less, or use more machines"),
+            (
+                f"The whole weights and the KV cache of one sequence, {sequence:,} tokens, beside training's state",
+                held + self.gathered + sequence * self._token_kv, self.at_hand,
+                f"Lower rl.sampling.max_new_tokens, {TO_HOLD_LESS}",
+            ),
+        ):  # fmt: skip
+            if needed > at_hand:
+                limit = " under rl.memory_limit_gb" * (at_hand == self._limit)
+                raise OutOfMemory(
+                    f"{what} need {_size(needed)} on each rank, which has {_size(at_hand)}{limit}. {advice}."
+                )
+        if sequence * self.token_activations > self._room:
+            warn_once(f"A sequence of the full {sequence:,} tokens may not fit while training. {ADVICE['training']}.")
+
+    def __str__(self) -> str:
+        budget, checkpointed = self.token_budget, ", checkpointed" if self.is_checkpointed else ""
+        activations = budget * self.token_activations + self._head + self.kept_logits * self._token_logits
+        rows = [(name, size, "") for name, size in self.held.items()] + [
+            ("gradients", self.gradients, "while training"),
+            ("activations", activations, f"while training, for {budget:,} tokens a micro-batch{checkpointed}"),
+            ("whole weights", self.gathered, "while decoding"),
+            ("KV cache", self.kv_tokens * self._token_kv, f"while decoding, at most: {self.kv_tokens:,} tokens"),
+            ("offloaded", self.offloaded, "in the host's memory"),
+        ]
+        lines = (f"  {name:<14}{_size(size):>10}  {note}".rstrip() for name, size, note in rows if size)
+        return "\n".join([f"memory:   {_size(self.at_hand)} at hand on a rank, of which, by estimate:", *lines])
+
+
+def _size(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"

@@ -1,0 +1,90 @@
+"""Takes each step's results to the logs, the monitors, the progress bar, the warnings and the report."""
+
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..errors import first_line, warn_once
+from . import files, report
+from .folder import RunFolder
+from .health import Health
+from .monitors import Monitors
+
+logger = logging.getLogger(__name__)
+
+REPORT_SECONDS = 20
+PROGRESS = (
+    ("reward", "reward/mean", ".3f"),
+    ("eval", "eval/reward", ".3f"),
+    ("tokens/s", "rollout/tokens_per_s", ",.0f"),
+)
+
+
+class Reporter:
+    """`config` is the resolved one, and `history` the rows that the folder has already."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: Mapping[str, Any],
+        precision: str,
+        history: list[dict[str, float]],
+        step: int = 0,
+    ) -> None:
+        self._folder, self._config, self._history, rl = folder, config, list(history), config["rl"]
+        self._health = Health(precision, rl["sampling"]["max_new_tokens"], rl["steps"])
+        self._shown: dict[str, str] = {}
+        for row in history:
+            self._observe(row)
+        self._first_step = step
+        self._reported, self.status = -float("inf"), "running"
+
+    def __enter__(self) -> "Reporter":
+        self._monitors = Monitors(self._config, self._folder.path, self._folder.run_id)
+        self._bar = tqdm(total=self._config["rl"]["steps"], initial=self._first_step, unit="step", smoothing=0.1)
+        return self
+
+    def log(self, row: dict[str, float], is_new: bool) -> None:
+        """The row of a resumed step is not new to the monitors and the user."""
+        self._folder.log(row)
+        self._history.append(row)
+        warnings = self._observe(row)
+        if is_new:
+            self._monitors.log(row)
+            for warning in warnings:
+                with tqdm.external_write_mode():
+                    logger.warning("%s", warning)
+        self._bar.set_postfix(self._shown, refresh=False)
+        self._bar.update() if row["step"] > self._bar.n else self._bar.unpause()
+        if time.monotonic() - self._reported > REPORT_SECONDS:
+            self.write_report()
+
+    def _observe(self, row: Mapping[str, float]) -> list[str]:
+        self._shown |= {label: format(row[key], form) for label, key, form in PROGRESS if key in row}
+        return self._health.observe(row)
+
+    def finish(self, status: str, message: str) -> None:
+        self.status = status
+        self._bar.close()
+        logger.info("%s", message)
+
+    def write_report(self) -> None:
+        warnings, chosen = list(self._health.warnings.values()), self._config["rl"]["report"]["steps"]
+        try:
+            page = report.render(self._history, self._folder.samples, chosen, self._config, self.status, warnings)
+            files.write_text(self._folder.path / "report.html", page)
+        except Exception as error:  # no report is worth a run
+            warn_once(f"report.html could not be written: {error!r}")
+        self._reported = time.monotonic()
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
+        self._bar.close()
+        if error:
+            self.status = f"failed: {first_line(error)}"
+        self.write_report()
+        with suppress(*[Exception] * bool(error)):  # the first cause matters more
+            self._monitors.close()

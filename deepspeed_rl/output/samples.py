@@ -1,0 +1,48 @@
+"""The rows of samples.jsonl."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..experience import Experience
+from ..model.vocabulary import Vocabulary
+from ..workflows.results import Group
+from ..workflows.sources import Source
+
+
+def _turns(e: Experience, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
+    """Each reply, after the text that came since the last."""
+    actions, seen = [i for i, is_action in enumerate(e.action_mask) if is_action], 0
+    for turn, (end, length) in enumerate(zip(itertools.accumulate(e.turn_lengths), e.turn_lengths, strict=True)):
+        first, last = (actions[end - length], actions[end - 1] + 1) if length else (seen, seen)
+        context, reply = (
+            vocabulary.text(ids, special_tokens=True) for ids in (e.tokens[seen:first], e.tokens[first:last])
+        )
+        calls, seen = e.info.get("tool_calls"), last
+        yield (
+            {"context": context, "reply": reply}
+            | ({"reward": e.turn_rewards[turn]} if e.turn_rewards else {})
+            | ({"tool_calls": calls[turn]} if isinstance(calls, dict) and turn in calls else {})
+        )
+
+
+def sample_rows(groups: Sequence[Group], sources: Sequence[Source], vocabulary: Vocabulary) -> Iterator[Any]:
+    """One row a sequence."""
+    for place, group in enumerate(groups):
+        task, source = group.task, sources[group.source]
+        for e in itertools.chain(*group.episodes):
+            row: dict[str, Any] = {"task": place, "run": e.id.run}
+            row |= {"source": source.name} if source.name else {}
+            row |= {
+                "prompt": task.prompt or vocabulary.text(e.prompt_ids, special_tokens=True),
+                "completion": vocabulary.text(e.last_turn_ids),
+                "answer": task.answer,
+                "reward": e.reward,
+                "finish_reason": e.finish_reason,
+                "completion_ids": e.generated_ids,
+            }
+            if source.workflow:
+                text = vocabulary.text(e.tokens, special_tokens=True)
+                row |= {"text": text, "tokens": e.tokens, "action_mask": list(map(int, e.action_mask))}
+                row |= {"turns": list(_turns(e, vocabulary))}
+            yield row

@@ -1,0 +1,84 @@
+"""What the engines share that decode on the training weights."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...config.rollout import RolloutConfig
+from ...model import zero
+from ...model.description import ModelDescription
+from ...model.forward import use_fp32_head
+from ...model.limits import ModelLimits
+from ...model.policy import Policy, Row
+from ...model.twin import Twin, language_model
+from ..streaming import StreamingEngine
+
+
+@contextmanager
+def decoding(device: torch.device) -> Iterator[None]:
+    """The same conditions whatever the caller has set: graphs and buffers outlive the call."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        zero.plain_linear(),
+    ):
+        yield
+
+
+class LocalEngine(StreamingEngine):
+    """`engine` is a DeepSpeed engine or a plain transformers model. Under ZeRO-3, all ranks build it together."""
+
+    _description: ModelDescription  # set by `_build`
+
+    def __init__(self, engine: Any, tokenizer: Any, cfg: RolloutConfig | None = None) -> None:
+        self._source = language_model(engine)
+        super().__init__(tokenizer, ModelLimits.of(self._source.config, tokenizer, self._source.generation_config), cfg)
+        self._twin: Twin | None = None
+        self._wake()  # a model that does not suit the engine fails here
+        self._sleep()
+
+    @abstractmethod
+    def _attention(self) -> str:
+        """The name of the twin's attention function."""
+
+    @abstractmethod
+    def _build(self, twin: Twin) -> None:
+        """Prepares a new twin, whose weights are gathered."""
+
+    def _wake(self) -> None:
+        twin = self._twin
+        with decoding(self._source.device):
+            if twin is None or twin.is_stale():
+                self._twin, twin = None, Twin(self._source, self._attention())
+            try:
+                twin.gather()
+                if self._twin is None:
+                    self._build(twin)
+                    if self.config.fp32_head:
+                        use_fp32_head(twin.model)
+            except BaseException:
+                twin.release()
+                raise
+        self._twin = twin
+
+    def _sleep(self) -> None:
+        if self._twin:
+            self._twin.release()
+
+    def _score(self, tokens: list[int], temperature: float) -> list[float]:
+        assert self._twin
+        with decoding(self._twin.device):
+            policy = Policy(self._twin.model, self._description, self.config.fp32_head)
+            row = Row(np.array(tokens), np.arange(len(tokens)) > 0, temperature)
+            return policy([row], self._twin.device)[0].tolist()
+
+    def shutdown(self) -> None:
+        """Drops the twin and its graphs. A later call builds them again."""
+        super().shutdown()
+        self._twin = None

@@ -1,0 +1,1 @@
+"""Puts the parts together, and runs them. No other folder sees the whole job."""

@@ -1,0 +1,71 @@
+"""Evaluation outside training, which needs a checkpoint's weights and no optimizer."""
+
+import dataclasses
+import logging
+import math
+from contextlib import ExitStack
+
+import torch.distributed as dist
+
+from ..checkpoint.store import Checkpoint
+from ..errors import InputError
+from ..model import lora
+from ..model.attention import stock_attention
+from ..model.compatibility import remember
+from ..model.loading import UserModel, load_model
+from ..model.twin import replicate
+from ..output.samples import sample_rows
+from ..rollout.engines.hybrid import HybridEngineRollout
+from ..runtime import ranks
+from ..runtime.memory import explaining
+from ..runtime.watch import Watch
+from ..training.callbacks import Callbacks, RunState
+from ..training.models import examine_aloud, with_adapter
+from .generation import launch_rewards, start_generation
+from .job import Job
+
+logger = logging.getLogger(__name__)
+
+
+def _choose(job: Job, name: int | str | None) -> Checkpoint | None:
+    folder, checkpoints, is_named = job.folder, job.checkpoints, not job.start.is_object
+    if name is None:
+        record = folder.record()
+        is_its_model = is_named and record and record["settings"]["rl.model"] == job.identity["rl.model"]
+        name = "last" if is_its_model and checkpoints.steps() else 0
+        if is_its_model and not name and folder.final.exists():
+            key = "rl.lora.adapter" if (folder.final / "adapter_config.json").exists() else "rl.model"
+            raise InputError(f"{folder.path} has no checkpoint. Add --set {key}={folder.final} --eval-only 0.")
+        if not name and is_named:
+            logger.info("%s has no checkpoint of this model, so it is evaluated as it is.", folder.path)
+    return None if str(name) == "0" else checkpoints.choose(name, folder.history())
+
+
+def evaluate(
+    job: Job, name: int | str | None, callbacks: Callbacks, watch: Watch, stack: ExitStack
+) -> dict[str, float]:
+    rl, folder, state = job.config.rl, job.folder, RunState(dist.get_rank())
+    if not job.evaluates:
+        raise InputError("There is nothing to evaluate on. Set rl.data.eval, or rl.env.eval_episodes.")
+    checkpoint = ranks.on_first(lambda: _choose(job, name))
+    weights, state.step = (str(checkpoint.path), checkpoint.step) if checkpoint else (job.start.name, 0)
+    logger.info("Evaluating %s", weights or "the model")
+    launch_rewards(job, stack)
+    with explaining("loading"):
+        source = job.trained_model(checkpoint).model if checkpoint else job.start.source
+        holder, model = load_model(source, job.deepspeed.dtype, rl.strict_load)
+        if not checkpoint and rl.lora and rl.lora.adapter and not lora.adapted_modules(model):
+            with_adapter(job.config, UserModel(holder, model))
+        device, is_hybrid = job.start.device, job.engine_class is HybridEngineRollout
+        policy = replicate(model.to(device), stock_attention(model))
+        remember(policy, examine_aloud(model, device, "this model", is_hybrid))
+        collector, _ = start_generation(job, policy, rl.rollout, watch, stack)
+    groups, state.metrics = collector.evaluate()
+    callbacks.call("on_evaluation", state)
+    if state.rank == 0:
+        result = {"step": state.step, "weights": weights, "sampling": dataclasses.asdict(rl.eval_sampling)}
+        result |= {"pass_reward": rl.eval.pass_reward, "pass_on": rl.eval.pass_on}
+        metrics = {key: value if math.isfinite(value) else None for key, value in state.metrics.items()}
+        place = folder.log_evaluation(result | metrics, sample_rows(groups, job.sources, job.vocabulary))
+        logger.info("The result and its samples are in %s", place)
+    return state.metrics

@@ -1,0 +1,66 @@
+"""Starts what generates: the engine, auxiliary models and the workflow runners."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from ..config.rollout import RolloutConfig
+from ..model.compatibility import description_of
+from ..model.limits import ModelLimits
+from ..model.loading import load_model, load_tokenizer
+from ..model.twin import language_model
+from ..plugins import integration
+from ..rollout.engines.adapter import BatchAdapter
+from ..rollout.engines.hf import HFRollout
+from ..rollout.engines.hybrid import HybridEngineRollout
+from ..rollout.factory import build_rollout
+from ..rollout.server import EngineServer
+from ..rollout.streaming import StreamingEngine
+from ..runtime import ranks
+from ..runtime.watch import Watch
+from ..training.collector import Collector
+from ..workflows.runner import WorkflowRunner
+from .job import Job
+
+AUXILIARY_CACHE = 32768  # tokens; the policy's cache sizes itself from what is free
+
+
+def launch_rewards(job: Job, stack: ExitStack) -> None:
+    """Their processes start while the model loads."""
+    for reward in filter(None, (source.reward for source in job.sources)):
+        stack.callback(reward.close)
+        reward.launch()
+
+
+def start_generation(
+    job: Job, policy: Any, config: RolloutConfig, watch: Watch, stack: ExitStack
+) -> tuple[Collector, Any]:
+    """`policy` is an examined model, or DeepSpeed's engine around one. Also returns the runner."""
+    rl, tokenizer, device = job.config.rl, job.start.tokenizer, job.start.device
+    falls_back = job.engine_class is HybridEngineRollout and not description_of(language_model(policy)).can_decode
+    ranks.meet()
+    rollout = (HFRollout if falls_back else job.engine_class)(policy, tokenizer, replace(config), **config.options)
+    stack.callback(rollout.shutdown)
+    if not isinstance(rollout, StreamingEngine):
+        model = language_model(policy)
+        limits = ModelLimits.of(model.config, tokenizer, model.generation_config)
+        rollout = BatchAdapter(rollout, tokenizer, limits, config, device)
+    server, auxiliary = EngineServer(rollout), dict[str, Any](rl.auxiliary_models)
+    server.max_tokens = min(server.max_tokens, job.start.limits.context)  # a teacher's may be shorter
+    for name, settings in rl.auxiliary_models.items():
+        if not settings.base_url:
+            path = job.config.model_path(settings.model)
+            guest = load_model(path, job.deepspeed.dtype, rl.strict_load).model.to(device)
+            own = RolloutConfig(use_graph_capture=config.use_graph_capture, kv_cache_tokens=AUXILIARY_CACHE)
+            auxiliary[name] = EngineServer(build_rollout(own, guest, load_tokenizer(path)), server)
+    options: dict[str, Any] = {"sampling": rl.sampling, "timeout": rl.timeout, "auxiliary_models": auxiliary}
+    options["eval_sampling"] = rl.eval_sampling
+    for reward in filter(None, (source.reward for source in job.sources)):
+        reward.start()
+    if rl.ray:
+        shared = [each for source in job.sources for each in (source.workflow, source.reward)]
+        runner = integration("ray.runners").RayRunners(rl.ray, server, shared, **options)
+    else:
+        runner = WorkflowRunner(server, **options)
+    stack.callback(runner.close)
+    return Collector(rl, job.sources, server, runner, watch), runner

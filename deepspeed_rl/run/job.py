@@ -1,0 +1,179 @@
+"""Everything that can be checked before weights are loaded: the config, the model's limits, the data and the reward."""
+
+import dataclasses
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ..checkpoint import export, identity
+from ..checkpoint.store import Checkpoint, Checkpoints
+from ..config.deepspeed_part import BATCH_KEYS, DeepSpeedSettings, resolve_deepspeed
+from ..config.reading import Config
+from ..config.settings import EvalSettings, Settings
+from ..errors import InputError, suggest, warn_once
+from ..model.limits import ModelLimits
+from ..model.loading import StartingModel, UserModel, load_config, load_tokenizer
+from ..model.lora import adapter_fingerprint, adapter_hash, check_adapter
+from ..model.memory_plan import MemoryPlan
+from ..model.twin import language_model
+from ..model.vocabulary import Vocabulary
+from ..output.folder import RunFolder
+from ..output.monitors import check_monitors
+from ..plugins import api_key, integration
+from ..rewards.reward import RewardContext, entries_of, name_of
+from ..rollout.factory import engine_class
+from ..runtime import ranks
+from ..seeds import derive_seed
+from ..training.algorithm import Algorithm
+from ..workflows.sources import Source, SourceContext, UserObjects, build_sources
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    start: StartingModel
+    vocabulary: Vocabulary
+    deepspeed: DeepSpeedSettings
+    algorithm: Algorithm
+    engine_class: Any
+    sources: list[Source]
+
+    @property
+    def evaluates(self) -> bool:
+        return any(source.eval_sets for source in self.sources)
+
+    @functools.cached_property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.rl.output_dir)
+
+    @functools.cached_property
+    def checkpoints(self) -> Checkpoints:
+        rl = self.config.rl
+        metric = f"eval/reward/{rl.eval.pass_on or ''}".rstrip("/") if self.evaluates else "reward/mean"
+        return Checkpoints(self.folder, rl.checkpoint.keep, rl.checkpoint.best or metric)
+
+    def memory_plan(self, **options: Any) -> MemoryPlan:
+        longest_prompt = max((source.table.longest for source in self.sources if source.table), default=0)
+        scorers = (each for source in self.sources if source.reward for each in source.reward.scorers.values())
+        sizes = ranks.world_size(), longest_prompt, sum(scorer.weight_bytes() for scorer in scorers)
+        return MemoryPlan(self.config, self.start, self.deepspeed, *sizes, **options)
+
+    def trained_model(self, checkpoint: Checkpoint) -> UserModel:
+        return export.trained_model(self.config, self.start, self.identity, self.folder, checkpoint)
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """The resolved settings by dotted key, and what stands for the files that they name."""
+        rl, resolved = self.config.rl, self.resolved_config()
+        blocks = resolved["rl"]["sources"] or [resolved["rl"]]
+        keys = [f"rl.sources.{index}.reward" for index in range(len(rl.sources))] or ["rl.reward"]
+        known = dict(identity.flatten(resolved | {"rl": rl}, ""))
+        for key, block in zip(keys, blocks, strict=True):
+            known |= identity.flatten(block["reward"], key)
+        model = os.path.realpath(self.start.name) if os.path.isdir(self.start.name) else self.start.name
+        known |= {
+            "rl.model": model,
+            "precision": self.deepspeed.precision,
+            "zero_optimization.stage": self.deepspeed.stage,
+        }
+        known["rl.model's chat template"] = f"{derive_seed(str(self.start.tokenizer.chat_template)):016x}"
+        known["the starting adapter"] = (
+            rl.lora and rl.lora.adapter and adapter_hash(self.config.model_path(rl.lora.adapter))
+        )
+        if self.start.is_object and not rl.lora and rl.algorithm.kl_coef:  # it is part of the reference
+            known["rl.lora.given"] = adapter_fingerprint(language_model(self.start.source))
+        for source in self.sources:
+            name = source.title
+            known[f"the rows of {name}"] = source.table and source.table.fingerprint()
+            for column, text in source.table.other_fingerprints().items() if source.table else ():
+                known[f"rl.data: the hash of the column {column!r} of {name}"] = text
+            known[f"the rewards of {name}"] = source.reward and list(source.reward.weights)
+        return known
+
+    def resolved_config(self) -> dict[str, Any]:
+        """With every default filled in; it can be run again."""
+        batch_keys = {key: self.config.deepspeed.get(key, "auto") for key in BATCH_KEYS}
+        rl: dict[str, Any] = dataclasses.asdict(self.config.rl) | {"model": self.start.name}
+        for block, source in zip(rl["sources"] or [rl], self.sources, strict=True):
+            entries = entries_of(source.reward_spec) if source.reward else []
+            block["reward"] = [vars(entry) | {"name": _import_path(entry.name)} for entry in entries] or None
+        return self.deepspeed.config | batch_keys | {"rl": rl}
+
+
+def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects) -> Job:
+    rl, device = config.rl, ranks.local_device()
+    algorithm, engine = Algorithm(rl, config.folder), engine_class(rl.rollout, config.folder)
+
+    model = rl.model if model is None else model
+    if model is None:
+        raise InputError("rl.model is missing. Set it to a model's folder, or its name on the Hugging Face Hub.")
+    if isinstance(model, str | os.PathLike):
+        model = name = config.model_path(model)
+        model_config = load_config(name)
+    else:
+        model_config = language_model(model).config
+        name = model_config.name_or_path
+    if tokenizer is None and not name:
+        raise InputError("The model does not say where its tokenizer is. Pass Trainer(..., tokenizer=...).")
+    tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
+    vocabulary, limits = Vocabulary(tokenizer), ModelLimits.of(model_config, tokenizer)
+
+    hidden_size = getattr(model_config.get_text_config(), "hidden_size", 1024)
+    deepspeed = resolve_deepspeed(config, ranks.world_size(), device, hidden_size)
+    check_monitors(deepspeed.config)
+    for key, companion in ("teacher", rl.algorithm.teacher), ("critic.model", rl.algorithm.critic.model):
+        if companion:
+            limits = _shared_limits(f"rl.algorithm.{key}", config.model_path(companion), limits, tokenizer)
+    if rl.lora:
+        check_adapter(rl.lora.adapter and config.model_path(rl.lora.adapter))
+
+    rewards = RewardContext(
+        vocabulary, device, config.folder, rl.steps, rl.sampling.max_new_tokens, rl.reward_workers,
+        rl.reward_timeout, rl.reward_timeout_score, rl.strict_load,
+    )  # fmt: skip
+    sources = build_sources(objects, SourceContext(rl, config.folder, vocabulary, limits, rewards, _earlier(rl)))
+    _check_pass_rule(rl.eval, sources)
+    for each in rl.auxiliary_models.values():
+        api_key(each.api_key_env, each.base_url) if each.base_url else load_config(config.model_path(each.model))
+    if rl.ray:
+        integration("ray.runners").import_ray(rl.ray.address)
+    start = StartingModel(model, name, tokenizer, limits, device)
+    return Job(config, start, vocabulary, deepspeed, algorithm, engine, sources)
+
+
+def _shared_limits(key: str, name: str, ours: ModelLimits, tokenizer: Any) -> ModelLimits:
+    """With a model that reads the policy's tokens."""
+    limits, theirs = ModelLimits.of(load_config(name), None), load_tokenizer(name).get_vocab()
+    differing = [text for text, index in tokenizer.get_vocab().items() if theirs.get(text) != index]
+    if differing or limits.vocab_size < ours.vocab_size:
+        what = f"{differing[0]!r} has another id" if differing else f"it has only {limits.vocab_size} ids"
+        raise InputError(f"{key}: {name!r} has another vocabulary than the policy: {what}. Choose one of its family.")
+    return ours._replace(context=min(ours.context, limits.context))
+
+
+def _earlier(rl: Settings) -> dict[str, Any]:
+    """The identity of the run that the folder holds, if it has trained."""
+    folder = RunFolder(rl.output_dir)
+    has_trained = Checkpoints(folder, 0, "").steps() or folder.final.exists()
+    return ((has_trained and folder.record()) or {}).get("settings", {})
+
+
+def _check_pass_rule(settings: EvalSettings, sources: list[Source]) -> None:
+    rewards = [source.reward.weights for source in sources if source.reward and source.eval_sets]
+    labels = [label for weights in rewards for label in weights]
+    if settings.pass_on and any(source.eval_sets for source in sources) and settings.pass_on not in labels:
+        raise InputError(
+            f"rl.eval.pass_on: there is no reward {settings.pass_on!r}. {suggest(settings.pass_on, labels)}"
+        )
+    for weights in rewards:
+        if settings.pass_on not in weights and sum(weight != 0 for weight in weights.values()) > 1:
+            warn_once(
+                f"Evaluation adds up {', '.join(weights)}, so a wrong answer may pass or a right one fail, and the "
+                "sum marks the best checkpoint. Name the reward that counts in rl.eval.pass_on."
+            )
+
+
+def _import_path(reward: Any) -> str:
+    """Not the bare name, which might be a built-in's."""
+    return reward if isinstance(reward, str) else f"{getattr(reward, '__module__', '__main__')}:{name_of(reward)}"

@@ -1,0 +1,168 @@
+"""The training loop: steps, and between them evaluation, checkpoints and logs."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from ..checkpoint.checkpointer import Checkpointer, check_shared, check_weights
+from ..checkpoint.export import write_model
+from ..checkpoint.progress import Progress, find_progress
+from ..checkpoint.store import Checkpoint
+from ..checkpoint.user_state import UserState
+from ..errors import InputError
+from ..model.memory_plan import MemoryPlan
+from ..output.folder import ELSEWHERE
+from ..output.reporter import Reporter
+from ..output.samples import sample_rows
+from ..runtime import ranks
+from ..runtime.memory import allocator_limit, explaining, keep_freed_memory, sparing_old_objects
+from ..runtime.watch import Stopped, Watch
+from ..training.callbacks import Callbacks, RunState
+from ..training.models import Models
+from ..training.step import Step
+from ..training.step_data import BatchLimits
+from .generation import launch_rewards, start_generation
+from .job import Job
+from .summary import summary
+
+logger = logging.getLogger(__name__)
+
+
+def train(job: Job, callbacks: Callbacks, watch: Watch, stack: ExitStack) -> list[dict[str, float]]:
+    folder = job.folder
+    for source in job.sources:
+        source.check_trainable()
+    ranks.on_first(lambda: folder.lock(stack))
+    progress = ranks.on_first(lambda: find_progress(folder, job.checkpoints, job.identity, job.config.rl.steps))
+    if progress.is_finished:
+        if job.start.is_object and not progress.checkpoint:
+            raise InputError(f"{folder.path} already holds a finished run. Load {folder.final}. Or: {ELSEWHERE}")
+        logger.info("This run has finished, and its model is in %s. Raise rl.steps to continue it.", folder.final)
+        if not job.start.is_object:  # a model that was passed in still gets the weights
+            reporter = Reporter(folder, job.resolved_config(), job.deepspeed.precision, progress.history)
+            reporter.status = "finished"
+            ranks.on_first(reporter.write_report)
+            return progress.history
+    return Loop(job, progress, callbacks, watch, stack).run()
+
+
+def _plan_memory(job: Job, progress: Progress, stack: ExitStack) -> MemoryPlan:
+    """A resumed run keeps its token budget while that fits: another would change the rounding."""
+    usual_budget = progress.checkpoint and progress.checkpoint.manifest["token_budget"]
+    plan = job.memory_plan(exchange=ranks.exchange, usual_budget=usual_budget)
+    logger.info("%s", plan)
+    plan.check()
+    if job.start.device.type == "cpu":
+        keep_freed_memory()
+    elif job.config.rl.memory_limit_gb:
+        stack.enter_context(allocator_limit(job.start.device, plan.at_hand))
+    return plan
+
+
+class Loop:
+    """Every rank runs it, and takes the same branches."""
+
+    def __init__(self, job: Job, progress: Progress, callbacks: Callbacks, watch: Watch, stack: ExitStack) -> None:
+        rl, folder, deepspeed, device = job.config.rl, job.folder, job.deepspeed, job.start.device
+        self._job, self._rl, self._folder, self._callbacks, self._watch = job, rl, folder, callbacks, watch
+        self._stack, self._state = stack, RunState(dist.get_rank())
+        self._history: list[dict[str, float]] = []
+        self._finished_for = 0  # the rl.steps of a run that has ended
+        if rl.checkpoint.keep:
+            check_shared(folder.path)
+        logger.info("%s", summary(job, examples=0))
+        plan = _plan_memory(job, progress, stack)
+        launch_rewards(job, stack)
+        with explaining("loading"):
+            models = Models(job.config, job.start, deepspeed, plan, is_resumed=progress.start_weights is not None)
+            check_weights(progress, models, folder.path)
+            rollout = replace(rl.rollout, kv_cache_tokens=plan.kv_tokens) if rl.memory_limit_gb else rl.rollout
+            collector, runner = start_generation(job, models.policy.engine, rollout, watch, stack)
+            limits = BatchLimits(device, deepspeed.update_size, plan.token_budget, deepspeed.micro_batch_size)
+            self._step = Step(collector, models, job.algorithm, limits, callbacks)
+            self._users = UserState(callbacks.objects, job.sources, runner, device)
+            self._checkpointer = Checkpointer(rl, job.identity, folder, job.checkpoints, self._step, watch)
+            if progress.checkpoint:
+                self._resume(progress.checkpoint, progress.history)
+        stack.enter_context(watch.catching_signals())
+        self._reporter = None
+        if self._state.rank == 0:
+            config, step = job.resolved_config(), self._state.step
+            job.checkpoints.discard_unfinished()
+            folder.begin(step, config, job.identity, progress.start_weights or models.start_weights)
+            self._reporter = stack.enter_context(Reporter(folder, config, deepspeed.precision, self._history, step))
+
+    def run(self) -> list[dict[str, float]]:
+        """A resumed run begins with the end of its checkpoint's step, which a crash or a signal may have cut short."""
+        state = self._state
+        try:
+            is_last = (state.step or self._job.evaluates) and self._conclude()
+            first_step = state.step
+            while not is_last:
+                if state.step == first_step + 1:  # whatever is compiled or imported late is there by now
+                    self._stack.enter_context(sparing_old_objects())
+                self._user_state = self._users.snapshot()
+                self._watch.stop_if_asked()
+                self._train()
+                is_last = self._conclude()
+            steps = max(state.step, self._finished_for, self._rl.steps)
+            ranks.on_first(lambda: self._folder.mark_final(state.step, steps))
+            status, message = "finished", f"The trained model is in {self._folder.final}"
+        except Stopped:
+            self._checkpointer.save(self._history or [{"step": 0}], self._user_state, self._is_last())
+            self._step.models.give_back()
+            self._watch.has_stopped, saved = True, self._checkpointer.step
+            status = "stopped"
+            message = f"Stopped. The same command {f'resumes after step {saved}' if saved else 'starts again'}."
+        if self._reporter:
+            self._reporter.finish(status, message)
+        return self._history
+
+    def _train(self) -> None:
+        job, state = self._job, self._state
+        logged = self._step.run(state)[: self._rl.logged_groups]
+        if self._rl.memory_limit_gb and job.start.device.type == "cuda":  # the KV cache lies outside torch's allocator
+            torch.cuda.empty_cache()
+        self._callbacks.call("on_step", state)
+        if state.rank == 0:
+            self._folder.samples.append(state.step, sample_rows(logged, job.sources, job.vocabulary))
+
+    def _conclude(self) -> bool:
+        """Evaluates, saves and logs the step, as far as that is due. Returns whether it is the last."""
+        state, checkpointer, models = self._state, self._checkpointer, self._step.models
+        is_new = not state.step or state.step > checkpointer.step
+        try:
+            for learner in models.learners:
+                learner.check_skipped(self._rl.max_skipped_updates)
+            self._user_state, is_last = self._users.snapshot(), self._is_last()
+            is_due = self._job.evaluates and (is_last or state.step % self._rl.eval.every == 0)
+            if is_due and "time/eval" not in state.metrics:
+                state.metrics |= self._step.collector.evaluate()[1]
+                self._callbacks.call("on_evaluation", state)
+                self._user_state, is_last, is_new = self._users.snapshot(), self._is_last(), True
+            rows, start = [*self._history, state.metrics], ranks.now()
+            if (is_last or checkpointer.is_due(rows)) and checkpointer.save(rows, self._user_state, is_last):
+                state.metrics["time/save"] = ranks.now() - start
+            if is_last:
+                policy = models.whole_policy()
+                ranks.on_first(lambda: write_model(self._rl, self._job.start, policy, self._folder.final))
+                self._callbacks.call("on_save", state, self._folder.final)
+            return is_last
+        finally:
+            self._history.append(state.metrics)
+            if self._reporter:
+                self._reporter.log(state.metrics, is_new)
+
+    def _is_last(self) -> bool:
+        return any(ranks.exchange([self._state.should_stop or self._state.step >= self._rl.steps]))
+
+    def _resume(self, checkpoint: Checkpoint, history: list[dict[str, float]]) -> None:
+        state, (step, _, manifest) = self._state, checkpoint
+        self._checkpointer.restore(checkpoint, self._users)
+        self._history = [row for row in history if row["step"] < step]
+        state.step, state.metrics = step, next((row for row in history if row["step"] == step), manifest["metrics"])
+        self._finished_for = manifest["last_of"] or 0
+        state.should_stop = self._rl.steps <= self._finished_for

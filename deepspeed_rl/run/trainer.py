@@ -1,0 +1,81 @@
+"""What users call."""
+
+import logging
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.export import write_model
+from ..config.reading import Config, read_config
+from ..data.locate import Data
+from ..runtime.watch import watching
+from ..training.callbacks import Callback, Callbacks
+from ..workflows.sources import UserObjects
+from . import evaluation
+from .job import prepare_job
+from .loop import train
+from .summary import dry_run
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    """`config` is a path or a dict. The keyword arguments replace what it names, and may be objects.
+
+    Building a trainer checks the config and the data; its methods load the weights.
+    """
+
+    def __init__(
+        self,
+        config: str | os.PathLike[str] | Mapping[str, Any] | Config,
+        *,
+        model: Any = None,
+        tokenizer: Any = None,
+        data: Data | None = None,
+        eval_data: Data | Mapping[str, Data] | None = None,
+        reward: Any = None,
+        workflow: Any = None,
+        env: Any = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        config = config if isinstance(config, Config) else read_config(config)
+        self._job = prepare_job(config, model, tokenizer, UserObjects(data, eval_data, reward, workflow, env, tools))
+        self._callbacks = Callbacks(callbacks)
+
+    def describe(self) -> str:
+        """The rows, the columns and the first prompts, as the model and the reward will see them; the memory plan."""
+        return dry_run(self._job)
+
+    def train(self) -> list[dict[str, float]]:
+        """Runs the steps that are left, writes `final/`, and returns metrics.jsonl's rows. All ranks call it.
+
+        After Ctrl-C or SIGTERM it saves, and raises KeyboardInterrupt or SystemExit.
+        """
+        with watching(self._job.start.device) as watch, ExitStack() as stack:
+            watch.patience = self._job.config.rl.rank_timeout
+            history = train(self._job, self._callbacks, watch, stack)
+        if watch.has_stopped:
+            raise KeyboardInterrupt if watch.signal == signal.SIGINT else SystemExit(128 + watch.signal)
+        return history
+
+    def evaluate(self, checkpoint: int | str | None = None) -> dict[str, float]:
+        """Of a checkpoint's step, "last", "best", or 0 for the model as it is given. All ranks call it.
+
+        By default it is the last, if the run's folder has one of this model.
+        """
+        with watching(self._job.start.device) as watch, ExitStack() as stack:
+            watch.patience = self._job.config.rl.rank_timeout
+            return evaluation.evaluate(self._job, checkpoint, self._callbacks, watch, stack)
+
+    def export(self, checkpoint: int | str = "last") -> Path:
+        """Writes a checkpoint's model for `from_pretrained`, and returns its folder. One process calls it."""
+        job = self._job
+        chosen = job.checkpoints.choose(checkpoint, job.folder.history())
+        target = job.folder.path / "exports" / chosen.path.name
+        write_model(job.config.rl, job.start, job.trained_model(chosen).holder, target)
+        logger.info("The model of step %d is in %s", chosen.step, target)
+        return target

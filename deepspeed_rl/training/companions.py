@@ -1,0 +1,63 @@
+"""What a reference, a teacher and a critic add to a step. Plain GRPO has none of them."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..algorithms import losses
+from ..algorithms.advantages import Rollouts
+from .learner import Learner
+from .models import Models
+from .step_data import MicroBatch, StepData
+
+
+@torch.no_grad()
+def _for_each_action(engine: Any, data: StepData) -> Tensor:
+    """A model's first result, on every rank."""
+    results = data.on_device(torch.zeros(data.actions))
+    for batch in data.pack(torch.ones(data.actions, dtype=torch.bool), engine.description):
+        results[batch.places] = engine(batch.rows, data.device)[0]
+    dist.all_reduce(results)
+    return results[: data.actions].cpu().double()
+
+
+def consult(models: Models, data: StepData, rollouts: Rollouts) -> tuple[Tensor | None, dict[str, float]]:
+    """Fills in what the advantage needs. Returns the reference's log-probabilities, and metrics."""
+    settings, reference, metrics = rollouts.settings, None, {}
+    if settings.kl_coef:
+        with models.reference() as engine:
+            reference = _for_each_action(engine, data)
+    if models.teacher or (reference is not None and settings.kl_in == "reward"):
+        old = rollouts.old_logprobs = _for_each_action(models.policy.engine, data)
+        if models.teacher:
+            rollouts.teacher_logprobs = _for_each_action(models.teacher, data)
+            metrics["kl/teacher"] = float((old - rollouts.teacher_logprobs).mean())
+        if reference is not None and settings.kl_in == "reward":
+            penalty = losses.kl(old, reference, settings)
+            rollouts.action_rewards -= settings.kl_coef * penalty
+            rollouts.rewards.index_add_(0, rollouts.episode, penalty, alpha=-settings.kl_coef)
+            metrics["kl"] = float(penalty.mean())
+    if models.critic:
+        rollouts.values = _for_each_action(models.critic.engine, data)
+    return reference, metrics
+
+
+def train_critic(
+    critic: Learner, data: StepData, rollouts: Rollouts, gains: Tensor, weights: Tensor
+) -> dict[str, float]:
+    """`gains` are the advantages before any whitening."""
+    assert rollouts.values is not None
+    values, returns, counts = rollouts.values, gains + rollouts.values, weights != 0
+    weight, old, target = map(data.on_device, (weights, values, returns))
+
+    def loss(batch: MicroBatch) -> Tensor:
+        new, clip = critic.engine(batch.rows, data.device)[0], rollouts.settings.critic.value_clip
+        return (weight[batch.places] * losses.value_loss(new, old[batch.places], target[batch.places], clip)).sum()
+
+    for batches in [data.pack(own & counts, critic.description) for own in data.updates()] * rollouts.settings.epochs:
+        critic.update(loss, batches)
+    norm, skipped = critic.take_norms()
+    mean, error = float(values[counts].mean()), float((returns - values)[counts].square().mean())
+    return {"value/mean": mean, "value/error": error, "value/grad_norm": norm, "updates/skipped": skipped}

@@ -1,0 +1,82 @@
+"""The policy's loss on a step's micro-batches, and the metrics that come with their forward passes."""
+
+import itertools
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..algorithms import losses
+from .algorithm import Algorithm
+from .learner import Learner
+from .step_data import MicroBatch, StepData
+
+MEANS = ("logprob_gap", "entropy", "kl", "clip_fraction", "importance/mean", "importance/limited")
+
+
+class PolicyLoss:
+    """Nothing waits for the device until `metrics`."""
+
+    def __init__(
+        self, policy: Learner, algorithm: Algorithm, data: StepData, advantages: Tensor,
+        reference_logprobs: Tensor | None, old_logprobs: Tensor | None,
+    ) -> None:  # fmt: skip
+        self._policy, self._algorithm, self._data = policy, algorithm, data
+        self._known = {"advantages": advantages, "sampled_logprobs": data.sampled_logprobs}
+        self._known |= {} if reference_logprobs is None else {"reference_logprobs": reference_logprobs}
+        self._known = {name: data.on_device(values) for name, values in self._known.items()}
+        self._knows_old = old_logprobs is not None
+        self._old = data.on_device(torch.zeros(data.actions) if old_logprobs is None else old_logprobs)
+        self._is_real, self._is_current = data.on_device(torch.ones(data.actions)), data.on_device(data.is_current)
+        self._sums = torch.zeros(1 + len(MEANS), 2, dtype=torch.float64, device=data.device)  # totals and counts
+        self._updates = 0
+
+    @torch.no_grad()
+    def prepare(self, plans: list[list[MicroBatch]]) -> None:
+        """Takes the old log-probabilities of the later updates. The first reads its own off its forward pass."""
+        if not plans:  # only the critic learns, so this only measures
+            nothing = torch.zeros_like(self._data.is_current)
+            for batch in self._data.pack(nothing, self._policy.description, with_current=True):
+                self._measure(self._forward(batch), batch)
+        if not self._knows_old:
+            for batch in itertools.chain(*plans[1:]):
+                self._forward(batch)
+
+    def of(self, batch: MicroBatch, weights: Tensor) -> Tensor:
+        actions = self._forward(batch)
+        total = (weights[batch.places] * losses.policy_loss(actions, self._algorithm.objective)).sum()
+        self._sums[0, 0] += total.detach()
+        self._measure(actions, batch)
+        return total
+
+    def note_update(self) -> None:
+        self._updates += 1
+
+    def metrics(self) -> dict[str, float]:
+        """Over all ranks."""
+        dist.all_reduce(self._sums)
+        (loss, _), *sums = self._sums.tolist()
+        means = {name: total / count if count else math.nan for name, (total, count) in zip(MEANS, sums, strict=True)}
+        if "reference_logprobs" not in self._known:
+            del means["kl"]
+        return {"loss": loss / max(1, self._updates)} | means
+
+    def _forward(self, batch: MicroBatch) -> losses.Actions:
+        logprobs, entropy = self._policy.engine(batch.rows, self._data.device)
+        if not self._updates:
+            self._old[batch.places] = logprobs.detach()
+        own = {name: values[batch.places] for name, values in self._known.items()}
+        own |= {"old_logprobs": self._old[batch.places], "sequence": batch.sequence, "entropy": entropy}
+        return losses.Actions(self._algorithm.settings, logprobs, **own)
+
+    @torch.no_grad()
+    def _measure(self, a: losses.Actions, batch: MicroBatch) -> None:
+        assert a.sampled_logprobs is not None and a.entropy is not None
+        gap = (a.old_logprobs - a.sampled_logprobs).abs()
+        kl = losses.kl(a.logprobs, a.logprobs if a.reference_logprobs is None else a.reference_logprobs, a.settings)
+        ratio, limited = losses.importance(a)
+        values = torch.stack([gap, a.entropy, kl, losses.is_clipped(a).float(), ratio, (ratio != limited).float()])
+        has_gap = self._is_current[batch.places] * ~a.sampled_logprobs.isnan()
+        counts = torch.stack([has_gap, *[self._is_real[batch.places]] * (len(MEANS) - 1)])
+        self._sums[1:] += torch.stack((torch.where(counts > 0, values, 0).sum(1), counts.sum(1)), 1)
