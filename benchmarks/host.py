@@ -26,7 +26,8 @@ from deepspeed_rl.output.metrics import step_metrics
 from deepspeed_rl.rollout import decoder, graphs
 from deepspeed_rl.rollout.engines import hybrid
 from deepspeed_rl.runtime.memory import sparing_old_objects
-from deepspeed_rl.training import collector, step
+from deepspeed_rl.training import collector
+from deepspeed_rl.training.learner import Learner
 from deepspeed_rl.training.step_data import BatchLimits, StepData
 from deepspeed_rl.workflows.results import Group
 
@@ -92,7 +93,8 @@ def main() -> None:
         patch.object(graphs, "GraphRecorder") as recorder,
         patch.object(decoder, "Burst", device.burst_class()),
         patch.object(hybrid, "prefill", lambda _, parts, __: device.add(sum(len(p.tokens) for p in parts) * PREFILL)),
-        patch.object(step, "learn", return_value={}),
+        patch.object(Learner, "update"),
+        patch.object(StepData, "pack", return_value=[]),
         patch.object(collector, "step_metrics", wraps=step_metrics) as metrics,
     ):
         recorder().capture.return_value = lambda: device.add(DECODE_STEP)

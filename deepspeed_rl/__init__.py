@@ -7,17 +7,9 @@ if TYPE_CHECKING:
     from .buffer.async_engine import AsyncEngine
     from .buffer.replay import BoundedReplayBuffer, VersionedReplayBuffer
     from .buffer.versions import VersionManager
+    from .config.rollout import RolloutConfig, SamplingConfig
     from .experience import Experience, Task
-    from .rollout import (
-        Completion,
-        HybridEngineRollout,
-        RolloutBatch,
-        RolloutConfig,
-        RolloutEngine,
-        RolloutRequest,
-        SamplingConfig,
-        build_rollout,
-    )
+    from .rollout import Completion, HybridEngineRollout, RolloutBatch, RolloutEngine, RolloutRequest, build_rollout
     from .run.trainer import Trainer
     from .training.callbacks import Callback
     from .workflows.results import Status

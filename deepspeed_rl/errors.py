@@ -31,9 +31,9 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     names = {str(name).lower(): name for name in known}
     swapped = [name for name in names if sorted(name) == sorted(wrong.lower())]
     nearest = swapped or difflib.get_close_matches(wrong.lower(), names, n=1)
-    return (
-        f"Did you mean {names[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(map(repr, names.values()))}."
-    )
+    if nearest:
+        return f"Did you mean {names[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(map(repr, names.values()))}."
 
 
 @functools.lru_cache(maxsize=1000)

@@ -7,9 +7,9 @@ import tiny
 from deepspeed_rl import Trainer
 from deepspeed_rl.config.tasks import DataSettings
 from deepspeed_rl.data import files, tasks
-from deepspeed_rl.data.locate import read_rows
+from deepspeed_rl.data.locate import header_names, read_rows
 from deepspeed_rl.data.order import row_at
-from deepspeed_rl.data.tasks import TaskTable, header_names
+from deepspeed_rl.data.tasks import TaskTable
 from deepspeed_rl.errors import InputError
 
 ROWS = [

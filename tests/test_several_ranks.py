@@ -35,7 +35,7 @@ def test_experts_under_zero_3(project, tmp_path):
     settings = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     (expected := peft.get_peft_model(plain_grpo.load(base), settings).eval()).save_pretrained(tmp_path / "adapter")
     adapted = sharded(project, tmp_path / "lora run", model=base, lora={"adapter": str(tmp_path / "adapter")})
-    adapted["optimizer"]["params"]["lr"] = 0.01
+    adapted["optimizer"]["params"]["lr"], adapted["rl"]["algorithm"] = 0.01, {}
     ranks.train(2, routed, adapted)
     plain_grpo.assert_run_matches(routed)
     final = peft.PeftModel.from_pretrained(plain_grpo.load(base), tmp_path / "lora run/final", is_trainable=True)

@@ -4,6 +4,7 @@ import itertools
 import math
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -15,9 +16,10 @@ from deepspeed_rl.config.reading import read_config
 from deepspeed_rl.experience import ExperienceId
 from deepspeed_rl.runtime import ranks
 from deepspeed_rl.training.algorithm import Algorithm
+from deepspeed_rl.training.callbacks import Callbacks, RunState
 from deepspeed_rl.training.learner import Learner, build_engine
-from deepspeed_rl.training.step import learn
-from deepspeed_rl.training.step_data import BatchLimits, StepData
+from deepspeed_rl.training.step import Step
+from deepspeed_rl.training.step_data import BatchLimits
 
 
 def experience(task, reward, prompt, actions):
@@ -40,8 +42,12 @@ def updater(model, experiences, budget=99, rl=None, **config):
     limits = BatchLimits(tiny.DEVICE, deepspeed.update_size, budget, deepspeed.micro_batch_size)
 
     def on_episodes_of_one_sequence(experiences, version=0):
-        groups = [[[e] for e in group] for _, group in itertools.groupby(experiences, lambda e: e.id.task)]
-        return learn(StepData(groups, version, limits), models, Algorithm(config.rl, Path()))
+        tasks = itertools.groupby(experiences, lambda e: e.id.task)
+        groups = [SimpleNamespace(episodes=[[e] for e in group]) for _, group in tasks]
+        collector, state = Mock(next_step=lambda: (groups, {})), RunState(0)
+        state.step = version
+        Step(collector, models, Algorithm(config.rl, Path()), limits, Callbacks([])).run(state)
+        return {key: value for key, value in state.metrics.items() if not key.startswith(("time/", "rollout/"))}
 
     return on_episodes_of_one_sequence, seen
 

@@ -186,9 +186,8 @@ class AsyncEngine:
             try:
                 if self.buffer is not None:
                     method = self.buffer.extend if takes_several else self.buffer.push
-                    if inspect.isawaitable(
-                        answer := getattr(method, "remote", method)(items if takes_several else items[0])
-                    ):
+                    answer = getattr(method, "remote", method)(items if takes_several else items[0])
+                    if inspect.isawaitable(answer):
                         await answer
             except Exception as error:
                 failure = PushFailed([experience for group in groups[done:] for experience in group.finished], error)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ..config.settings import Settings
 from ..errors import InputError
 from ..output import files
-from ..output.folder import ELSEWHERE, RunFolder
+from ..output.folder import ELSEWHERE
 from ..output.logs import History
 from ..runtime import ranks
 from ..runtime.watch import RankFailed, Watch
@@ -55,22 +55,8 @@ def check_weights(progress: Progress, models: Models, folder: Path) -> None:
 class Checkpointer:
     """`settings` are the run's identity."""
 
-    def __init__(
-        self,
-        rl: Settings,
-        settings: dict[str, Any],
-        folder: RunFolder,
-        checkpoints: Checkpoints,
-        step: Step,
-        watch: Watch,
-    ) -> None:
-        self._rl, self._settings, self._folder, self._checkpoints, self._watch = (
-            rl,
-            settings,
-            folder,
-            checkpoints,
-            watch,
-        )
+    def __init__(self, rl: Settings, settings: dict[str, Any], store: Checkpoints, step: Step, watch: Watch) -> None:
+        self._rl, self._settings, self._checkpoints, self._watch = rl, settings, store, watch
         self._models, self._collector, self._token_budget = step.models, step.collector, step.limits.micro_batch_tokens
         self.step = 0  # of the latest checkpoint
 
@@ -79,9 +65,9 @@ class Checkpointer:
         checkpoints, step, every = self._checkpoints, int(rows[-1]["step"]), self._rl.checkpoint.every
         if every and step % every == 0:
             return True
-        return "time/eval" in rows[-1] and ranks.on_first(
-            lambda: checkpoints.best(rows, [*checkpoints.steps(), step]) == step
-        )
+        if "time/eval" not in rows[-1]:
+            return False
+        return ranks.on_first(lambda: checkpoints.best(rows, [*checkpoints.steps(), step])) == step
 
     def save(self, rows: History, user_state: dict[str, Any], is_last: bool) -> bool:
         """Of the step of the last row. Returns whether there was anything to do."""
@@ -104,7 +90,6 @@ class Checkpointer:
             user_states = ranks.exchange([user_state])
             if dist.get_rank() == 0:
                 (path / "random.pkl").write_bytes(pickle.dumps(user_states))
-                self._folder.sync()
                 manifest = {
                     "ranks": dist.get_world_size(),
                     "last_of": rl.steps if is_last else None,

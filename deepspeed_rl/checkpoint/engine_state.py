@@ -67,9 +67,8 @@ def load_engine(engine: Any, folder: Path, saved_ranks: int) -> None:
 
 def _load(engine: Any, folder: Path) -> None:
     ranks.meet()
-    found, _ = engine.load_checkpoint(
-        str(folder.parent), folder.name, load_module_strict=False, load_lr_scheduler_states=False
-    )
+    options = {"load_module_strict": False, "load_lr_scheduler_states": False}
+    found, _ = engine.load_checkpoint(str(folder.parent), folder.name, **options)
     assert found, f"DeepSpeed found no checkpoint in {folder}"
 
 

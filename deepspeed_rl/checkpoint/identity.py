@@ -17,9 +17,7 @@ FIXED = re.compile(
 )
 WITHOUT_EFFECT = re.compile(r"rl\.(output_dir|steps|report\..*)")  # on what a step does
 SHAPE_SCORES = re.compile(r"rl\.((eval\.)?sampling\..*|eval\.pass_(reward|on)|(sources\.\d+\.)?(reward|data\.eval.*))")
-SHAPE_ROLLOUTS = re.compile(
-    r"rl\.(max_staleness|sampling\..*|(sources\.\d+\.)?(reward|data|env|workflow_args|tools).*)"
-)
+SHAPE_ROLLOUTS = re.compile(r"rl\.(max_staleness|sampling\.|(sources\.\d+\.)?(reward|data|env|workflow_args|tools)).*")
 
 
 def flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
@@ -43,8 +41,5 @@ def flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """An `rl` key that one side lacks comes from another version, or lies in a section that has changed itself."""
     keys = [key for key in {**before, **now} if not key.startswith("rl") or (key in before and key in now)]
-    return {
-        key: f"{key} was {json.dumps(before.get(key)):.80} and is now {json.dumps(now.get(key)):.80}"
-        for key in keys
-        if before.get(key) != now.get(key) and not WITHOUT_EFFECT.fullmatch(key)
-    }
+    changed = (key for key in keys if before.get(key) != now.get(key) and not WITHOUT_EFFECT.fullmatch(key))
+    return {k: f"{k} was {json.dumps(before.get(k)):.80} and is now {json.dumps(now.get(k)):.80}" for k in changed}

@@ -1,5 +1,6 @@
 """A group that no step has trained on yet, as a checkpoint holds it."""
 
+import math
 import pickle
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,6 @@ def read(path: Path, temperature: float) -> tuple[Result | None, Calls]:
 def _from_format_1(record: dict[str, Any], temperature: float) -> dict[str, Any]:
     """It has lists, no temperature, and the scores in `info`."""
     experience = Experience(**record, temperature=temperature)
-    for label, score in experience.info.pop("scores", {}).items():
-        note_score(experience, label, Score(*score))
+    for label, (value, logs, is_lost) in experience.info.pop("scores", {}).items():
+        note_score(experience, label, Score(math.nan if is_lost else value, logs))
     return experience.to_record()

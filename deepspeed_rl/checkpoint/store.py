@@ -26,6 +26,7 @@ class Checkpoints:
     """`metric` marks the best."""
 
     def __init__(self, run: RunFolder, keep: int, metric: str) -> None:
+        self._logs = run.metrics.path, run.samples.path
         self.folder, self._keep, self.metric = run.path / "checkpoints", keep, metric
 
     def path(self, step: int) -> Path:
@@ -70,9 +71,8 @@ class Checkpoints:
     def best(self, history: History, steps: Sequence[int]) -> int | None:
         """Of equals, the earliest."""
         rows = {row["step"]: row for row in history}
-        scores = {
-            step: (rows.get(step) or self._own_metrics(step)).get(self.metric, math.nan) for step in sorted(steps)
-        }
+        own = {step: rows.get(step) or self._own_metrics(step) for step in sorted(steps)}
+        scores = {step: row.get(self.metric, math.nan) for step, row in own.items()}
         return max((step for step in scores if math.isfinite(scores[step])), key=scores.__getitem__, default=None)
 
     def _own_metrics(self, step: int) -> Mapping[str, float]:
@@ -82,21 +82,21 @@ class Checkpoints:
         except integrity.Damaged:
             return {}
 
-    def begin(self, step: int) -> Path:
-        """Where the files go until `commit`."""
+    def begin(self, step: int) -> None:
+        """Until `commit`, the files lie in a partial folder."""
         self.discard_unfinished()
         files.partial(self.path(step)).mkdir(parents=True)
-        return files.partial(self.path(step))
 
     def commit(self, step: int, manifest: dict[str, Any], history: History, checksums: dict[str, int]) -> None:
         """Older ones go only once this one is on the disk. `checksums` are those that are known already."""
+        for log in self._logs:  # a checkpoint must not outlast the rows that lead up to it
+            files.sync(log)
         folder = files.partial(self.path(step))
         integrity.write_manifest(folder / MANIFEST, {"step": step} | manifest, checksums)
         files.publish(self.path(step))
         if not any(self.metric in row for row in history):
-            warn_once(
-                f"rl.checkpoint.best: there is no metric {self.metric!r} yet. {suggest(self.metric, history[-1])}"
-            )
+            hint = suggest(self.metric, history[-1])
+            warn_once(f"rl.checkpoint.best: there is no metric {self.metric!r} yet. {hint}")
         steps = self.steps()
         for old in set(steps[: -self._keep]) - {self.best(history, steps)}:
             files.remove(self.path(old))

@@ -61,10 +61,8 @@ def convert(folder: Path, work: Path) -> OwnStates:
     for path in folder.glob("*model_states.pt"):
         (source / path.name).symlink_to(path)
     own_states, *_ = (_as_adam(path, source / path.name) for path in sorted(folder.glob("*optim_states.pt")))
-    ds_to_universal.main(
-        argparse.Namespace(
-            input_folder=str(source), output_folder=str(work / RESULT), keep_temp_folder=False, strict=True,
-            inject_missing_state=False, num_extract_workers=1, num_merge_workers=1,  # more would fork
-        )
-    )  # fmt: skip
+    arguments = argparse.Namespace(input_folder=str(source), output_folder=str(work / RESULT), strict=True)
+    arguments.keep_temp_folder = arguments.inject_missing_state = False
+    arguments.num_extract_workers = arguments.num_merge_workers = 1  # more would fork
+    ds_to_universal.main(arguments)
     return own_states

@@ -202,11 +202,8 @@ def _resolve_optimizer(config: dict[str, Any], device: torch.device) -> None:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"optimizer.params {params} do not suit {kind}: {first_line(error)}.") from None
     # torch's fused Adam is as fast as DeepSpeed's and needs no compiler. Offloading from a GPU keeps DeepSpeed's.
-    if (
-        is_adam
-        and not (offloads(config, "optimizer") and device.type == "cuda")
-        and params.setdefault("torch_adam", True)
-    ):
+    is_offloaded = offloads(config, "optimizer") and device.type == "cuda"
+    if is_adam and not is_offloaded and params.setdefault("torch_adam", True):
         params.setdefault("fused", True)
         params.setdefault("weight_decay", 0.0)  # DeepSpeed's default; torch's is 0.01
 

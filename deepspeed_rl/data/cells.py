@@ -31,9 +31,8 @@ def parse(text: str) -> Any:
 
 def as_chat(text: str, source: str) -> Any:
     """The messages that a text spells out. Any other text stays as it is, also one that only begins with a chat."""
-    if not _CHAT_START.match(text) or not any(
-        all(re.search(f"[\"']{key}[\"']", text) for key in pair) for pair in _KEYS
-    ):
+    pairs_found = (all(re.search(f"[\"']{key}[\"']", text) for key in pair) for pair in _KEYS)
+    if not _CHAT_START.match(text) or not any(pairs_found):
         return text
     with contextlib.suppress(ValueError):
         value = parse(text)

@@ -41,9 +41,8 @@ def find_column(
     """`key` is the setting that names it. Letter case matters only where two columns differ in nothing else."""
     paths = list(_paths(row))
     if given:
-        same = [p for p in paths if dotted(p) == given] or [
-            p for p in paths if plain_name(dotted(p)) == plain_name(given)
-        ]
+        same = [path for path in paths if dotted(path) == given]
+        same = same or [path for path in paths if plain_name(dotted(path)) == plain_name(given)]
         if not same:
             raise InputError(
                 f"{source} has no column {given!r}, which {key} names. {suggest(given, map(dotted, paths))}"

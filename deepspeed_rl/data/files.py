@@ -120,9 +120,8 @@ def _find_header(path: Path, names: Collection[str]) -> tuple[int, str]:
     delimiters = sorted(DELIMITERS, key=lambda d: d != ("\t" if path.suffix.lower() == ".tsv" else ","))
     found = []
     for (index, line), delimiter in itertools.product(enumerate(lines), delimiters):
-        cells = [
-            cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        ]
+        raw = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        cells = [cell.strip().lower() for cell in raw]
         if any(cells):
             found.append((sum(cell in names for cell in cells), -index, len(cells), delimiter))
     _, index, _, delimiter = max(found, key=lambda each: each[:3], default=(0, 0, 0, ","))

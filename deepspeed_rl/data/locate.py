@@ -2,22 +2,30 @@
 
 import glob
 import itertools
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..config.tasks import DataSettings
 from ..errors import InputError, first_line, suggest
 from ..plugins import find_file, import_extra
+from .columns import ANSWER_NAMES, PROMPT_NAMES
 from .files import SUFFIXES, HeaderNames, PlacedRows, read_file
 
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]
 
 
-def read_rows(
-    data: Any, key: str, split: str, subset: str | None, folder: Path, header_names: HeaderNames
-) -> PlacedRows:
+def header_names(settings: DataSettings) -> HeaderNames:
+    def names(given: str | None, usual: Sequence[Sequence[str]]) -> set[str]:
+        return {name for line in usual for name in line} | ({given.lower()} if given else set())
+
+    return HeaderNames(names(settings.prompt_key, PROMPT_NAMES), names(settings.answer_key, ANSWER_NAMES))
+
+
+def read_rows(data: Any, key: str, split: str, subset: str | None, folder: Path, names: HeaderNames) -> PlacedRows:
     """`key` stands for `data` in messages. `split` chooses from a data set that has several."""
     if isinstance(data, str | os.PathLike):
         data = [data]
@@ -28,18 +36,17 @@ def read_rows(
         places = Path(name).expanduser(), folder / name
         is_hub_name = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) and not name.lower().endswith(SUFFIXES)
         if not any(place.exists() for place in places) and re.search(r"[*?[]", name):
-            matches = glob.glob(str(places[0]), recursive=True) or [
-                str(folder / match) for match in glob.glob(name, root_dir=folder, recursive=True)
-            ]
+            matches = glob.glob(str(places[0]), recursive=True)
+            matches = matches or [str(folder / match) for match in glob.glob(name, root_dir=folder, recursive=True)]
             if not matches:
                 raise InputError(f"{key}: no file matches {name!r}. Check the pattern.")
             for match in sorted(map(Path, matches)):
-                yield from read_file(match, header_names)
+                yield from read_file(match, names)
         elif not any(place.is_file() for place in places) and (is_hub_name or any(p.is_dir() for p in places)):
             local = next((place for place in places if place.is_dir()), None)
             yield from _of_object(_load_dataset(name, local, subset, key), f"{name}, row ", split, first=1)
         else:
-            yield from read_file(find_file(name, folder, key), header_names)
+            yield from read_file(find_file(name, folder, key), names)
 
 
 def _load_dataset(name: str, local: Path | None, subset: str | None, key: str) -> Any:
@@ -73,10 +80,6 @@ def _plain(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
-    return (
-        list(map(_plain, value))
-        if isinstance(value, list)
-        else None
-        if isinstance(value, float) and value != value
-        else value
-    )
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and math.isnan(value) else value

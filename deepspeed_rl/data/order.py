@@ -1,7 +1,7 @@
 """The order in which a run draws its tasks."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -48,13 +48,11 @@ class TaskStream:
         return chosen, replace(task, batch_id=batch, task_id=place, seed=seed)
 
 
-def eval_tasks(sources: Sequence[TaskSource], seed: int) -> list[tuple[int, Task]]:
+def eval_tasks(sources: Sequence[TaskSource], seed: int) -> Iterator[tuple[int, Task]]:
     """With the same random numbers every time, so that a change is the model's."""
-    tasks = [(i, task) for i, source in enumerate(sources) for each in source.eval_sets.values() for task in each]
-    return [
-        (i, replace(task, task_id=place, seed=derive_seed(seed, "eval", place), is_eval=True))
-        for place, (i, task) in enumerate(tasks)
-    ]
+    tasks = ((i, task) for i, source in enumerate(sources) for each in source.eval_sets.values() for task in each)
+    for place, (source, task) in enumerate(tasks):
+        yield source, replace(task, task_id=place, seed=derive_seed(seed, "eval", place), is_eval=True)
 
 
 @functools.lru_cache(maxsize=16)

@@ -26,9 +26,8 @@ def encode(texts: list[str], tokenizer: Any) -> list[list[int]]:
     adds_bos = tokenizer.encode("a")[:1] == bos != tokenizer.encode("a", add_special_tokens=False)[:1]
     parts = [text.partition(BREAK) for text in texts]
     rows = tokenizer([start for start, _, _ in parts], add_special_tokens=False, verbose=False)["input_ids"]
-    rows = [
-        ids + encode_further(rest, tokenizer) if rest else ids for ids, (_, _, rest) in zip(rows, parts, strict=True)
-    ]
+    for ids, (_, _, rest) in zip(rows, parts, strict=True):
+        ids += encode_further(rest, tokenizer) if rest else []
     return [bos + ids if adds_bos and ids[:1] != bos else ids for ids in rows]
 
 

@@ -110,9 +110,8 @@ class RowPrompts:
                 return self._fill(row, prompt, (lambda text: escape(text, self._tokenizer)) if is_text else str)
             prompt = [{"role": "user", "content": prompt}]
         messages = [self._message(message) for message in prompt]
-        is_whole = str(self._path[-1]).lower() == "messages" and not self._given_options(row, source).get(
-            "continue_final_message"
-        )
+        is_whole = str(self._path[-1]).lower() == "messages"
+        is_whole = is_whole and not self._given_options(row, source).get("continue_final_message")
         if is_whole and messages[-1]["role"] == "assistant":
             messages = messages[:-1] or messages  # a conversation, which ends with the reply to be learned
         if not any(message.get("content") for message in messages if message["role"] != "system"):

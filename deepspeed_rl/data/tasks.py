@@ -4,7 +4,7 @@ import json
 import pickle
 import re
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,20 +24,13 @@ from .columns import (
     listed,
     value_at,
 )
-from .files import HeaderNames, Indented, PlacedRows
+from .files import Indented, PlacedRows
 from .prompts import encode, is_far_over, render
 from .row_prompts import RowPrompts
 
 # How much is tokenized at the start, longest prompts first. The other rows are tokenized when they are drawn.
 EAGER_ROWS, EAGER_CHARACTERS = 10_000, 8_000_000
 FINGERPRINT_ROWS = 10_000
-
-
-def header_names(settings: DataSettings) -> HeaderNames:
-    def names(given: str | None, usual: Sequence[Sequence[str]]) -> set[str]:
-        return {name for line in usual for name in line} | ({given.lower()} if given else set())
-
-    return HeaderNames(names(settings.prompt_key, PROMPT_NAMES), names(settings.answer_key, ANSWER_NAMES))
 
 
 class TaskTable:

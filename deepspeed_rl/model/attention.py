@@ -43,9 +43,8 @@ def attention(
             k, v = k.index_select(0, visible), v.index_select(0, visible)
             out = packed_attention(q, k, v, query_offsets, key_offsets, longest, *options)
         else:
-            out = prefill_attention(
-                q, k, v, module.kv_cache, store, visible, query_offsets, key_offsets, longest, *options
-            )
+            cache = module.kv_cache
+            out = prefill_attention(q, k, v, cache, store, visible, query_offsets, key_offsets, longest, *options)
     return out[None, :, :, :value_dim].contiguous(), None
 
 

@@ -20,7 +20,7 @@ EXACT, ROUGH = 1e-4, 0.1  # what rounding can explain of the logits, in fp32 and
 _PROBE = f"{PACKED}_probe"
 _SHORT_WINDOW = 5
 _STATE = "some of its layers carry state from token to token outside attention"
-_UNHANDLED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
+_UNHANDLED = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
 
 
 class UnsupportedModel(ValueError):
@@ -31,15 +31,12 @@ def _probe(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: T
     """Attention that notes, on the module, its keys' shape and the first thing that it cannot do."""
     if "token_layout" not in kwargs:
         raise UnsupportedModel("its layers do not pass keyword arguments on to attention")
-    unhandled = [feature for name, feature in _UNHANDLED_ARGUMENTS.items() if kwargs.get(name) is not None]
-    obstacle = None
+    obstacles = [f"its attention uses {what}" for name, what in _UNHANDLED.items() if kwargs.get(name) is not None]
     if attention_mask is not None or not getattr(module, "is_causal", True):
-        obstacle = "its attention has a mask of its own"
-    elif unhandled:
-        obstacle = f"its attention uses {unhandled[0]}"
-    elif "probed" in vars(module):
-        obstacle = "it calls one attention module several times"
-    vars(module)["probed"] = AttentionShape(k.shape[1], k.shape[3], v.dtype), obstacle
+        obstacles.insert(0, "its attention has a mask of its own")
+    if "probed" in vars(module):
+        obstacles.append("it calls one attention module several times")
+    vars(module)["probed"] = AttentionShape(k.shape[1], k.shape[3], v.dtype), next(iter(obstacles), None)
     return attention(module, q, k, v, None, **kwargs)
 
 
@@ -106,16 +103,14 @@ def _watch_layers(model: PreTrainedModel, layers: list[Layer], packed: Packed, p
     ours = logits(probed, packed)
     found = {name: vars(module)["probed"] for name, module in probed.named_modules() if "probed" in vars(module)}
     has_state = bool(found) and _leaks(ours, embedded[0], places)
-    for i, (layer, module) in enumerate(zip(layers, modules, strict=True)):
-        own = {name: found.pop(name) for name in list(found) if name.startswith(f"{layer.name}.")}
-        shapes = {name: shape for name, (shape, _) in own.items()}
-        obstacle = next(filter(None, (obstacle for _, obstacle in own.values())), None)
-        if has_state and module in passes and _leaks(*passes[module], places):
-            obstacle = obstacle or _STATE
-        cached = sum(2 * shape.kv_heads * shape.head_dim for shape in shapes.values())
-        layers[i] = layer._replace(attention=shapes, cached=cached, obstacle=obstacle)
-    layers += (Layer(name, 2 * shape[0] * shape[1], 0, {name: shape}, why) for name, (shape, why) in found.items())
-    if not any(layer.attention for layer in layers):
+    for name, (shape, obstacle) in found.items():
+        i = next((i for i, layer in enumerate(layers) if name.startswith(f"{layer.name}.")), -1)
+        layers[i].attention[name] = shape
+        layers[i] = layers[i]._replace(obstacle=layers[i].obstacle or obstacle)
+    for i, module in enumerate(modules if has_state else ()):
+        if module in passes and _leaks(*passes[module], places):
+            layers[i] = layers[i]._replace(obstacle=_STATE)
+    if not found:
         raise UnsupportedModel("it does not use transformers' attention interface")
     if obstacle := next((layer.obstacle for layer in layers if layer.obstacle), _STATE if has_state else None):
         raise UnsupportedModel(obstacle)

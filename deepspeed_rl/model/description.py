@@ -20,11 +20,11 @@ class AttentionShape(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """Sizes are counts of numbers, for each token."""
+    """The two sizes are estimates from its weights' shapes, in numbers for each token."""
 
     name: str
     cached: int  # keys and values, while decoding
-    activations: int  # what training keeps for the backward pass, by estimate
+    activations: int  # what training keeps for the backward pass
     attention: dict[str, AttentionShape]  # by module, once the model has been examined
     obstacle: str | None = None  # what it does that our attention cannot
 
@@ -58,19 +58,14 @@ def describe(model: PreTrainedModel) -> ModelDescription:
     head, width = model.get_output_embeddings(), zero.shape(next(model.get_input_embeddings().parameters()))[-1]
     stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     decoder = set(model.get_decoder().modules())  # not a vision tower
-    path, stack = max(stacks, key=lambda each: (each[1] in decoder, _count(each[1].parameters())), default=("", []))
+    path, stack = max(stacks, key=lambda each: (each[1] in decoder, _count(each[1].parameters())), default=("", ()))
     linears = [module for module in model.modules() if isinstance(module, nn.Linear) and module is not head]
-    return ModelDescription(
-        layers=[
-            Layer(f"{path}.{i}", _cached(each, width), _activations(each, width), {}) for i, each in enumerate(stack)
-        ],
-        width=width,
-        vocabulary=model.config.get_text_config().vocab_size,
-        weights=_count(model.parameters()),
-        trained=_count(parameter for parameter in model.parameters() if parameter.requires_grad),
-        adapter=sum(linear.in_features + linear.out_features for linear in linears),
-        can_checkpoint=bool(decoder_layers(model)),
-    )
+    modules = {f"{path}.{i}": layer for i, layer in enumerate(stack)} or {"": model}
+    layers = [Layer(name, _cached(each, width), _activations(each, width), {}) for name, each in modules.items()]
+    vocabulary, weights = model.config.get_text_config().vocab_size, _count(model.parameters())
+    trained = _count(parameter for parameter in model.parameters() if parameter.requires_grad)
+    adapter = sum(linear.in_features + linear.out_features for linear in linears)
+    return ModelDescription(layers, width, vocabulary, weights, trained, adapter, bool(decoder_layers(model)))
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:
@@ -94,7 +89,6 @@ def _cached(layer: nn.Module, width: int) -> int:
 def _activations(layer: nn.Module, width: int) -> int:
     """Each product's input and output, a residual, and the widest of them once more."""
     top_k = max(vars(module).get("top_k") or 1 for module in layer.modules())  # a router's
-    sides = [
-        side * (top_k if "experts." in name else 1) for name, shape in _matrices(layer).items() for side in shape[-2:]
-    ]
+    matrices = _matrices(layer).items()
+    sides = [side * top_k if "experts." in name else side for name, shape in matrices for side in shape[-2:]]
     return sum(sides) + width + max(sides, default=0)

@@ -33,13 +33,8 @@ def hidden_states(model: PreTrainedModel, packed: Packed) -> Tensor:
     """[tokens, width]"""
     shapes, variants = _compiler_settings(threading.get_ident(), LAYER_VARIANTS)
     with shapes, variants:
-        out = model.base_model(
-            input_ids=packed.tokens[None],
-            position_ids=packed.positions[None],
-            use_cache=False,
-            return_dict=True,
-            token_layout=packed.layout,
-        )
+        inputs = {"input_ids": packed.tokens[None], "position_ids": packed.positions[None]}
+        out = model.base_model(**inputs, use_cache=False, return_dict=True, token_layout=packed.layout)
     return out.last_hidden_state[0]
 
 

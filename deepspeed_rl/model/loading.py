@@ -5,15 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError, first_line, warn_once
 from ..seeds import derive_seed
@@ -60,7 +52,7 @@ def load_config(name: str) -> PreTrainedConfig:
     if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
         raise InputError(f"{name!r} is an adapter. Set rl.lora.adapter to it, and rl.model to its base model.")
     config = _load(AutoConfig, "config", name, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"rl.model: {name!r} is a {config.model_type} model. Choose a causal language model.")
     return config
 
@@ -75,13 +67,10 @@ def load_tokenizer(name: str) -> Any:
 def _load_weights(loader: Any, name: str, dtype: torch.dtype, strict: bool, has_own_head: bool = False) -> Any:
     """transformers draws missing weights at random and drops unexpected ones, and only logs it."""
     model, info = _load(loader, "weights", name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
-    for kind, problem in (
-        ("missing", "lack {}, which would be random"),
-        ("unexpected", "have {}, which would be dropped"),
-    ):
-        keys = sorted(
-            key for key in info[f"{kind}_keys"] if not has_own_head or key.startswith(model.base_model_prefix)
-        )
+    problems = {"missing": "lack {}, which would be random", "unexpected": "have {}, which would be dropped"}
+    prefix = model.base_model_prefix if has_own_head else ""
+    for kind, problem in problems.items():
+        keys = sorted(key for key in info[f"{kind}_keys"] if key.startswith(prefix))
         if keys:
             listed = ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
             message = f"The weights of {name!r} do not fit {type(model).__name__}: they {problem.format(listed)}."
@@ -139,7 +128,7 @@ def load_classifier_config(name: str) -> PreTrainedConfig:
 
 
 def load_classifier(name: str, dtype: torch.dtype, strict: bool) -> PreTrainedModel:
-    return _load_weights(AutoModelForSequenceClassification, name, dtype, strict)
+    return _load_weights(transformers.AutoModelForSequenceClassification, name, dtype, strict)
 
 
 def fingerprint(model: PreTrainedModel) -> str:

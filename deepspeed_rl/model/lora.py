@@ -72,10 +72,8 @@ def add_adapter(
 def _new_adapter(holder: Any, model: PreTrainedModel, settings: LoraSettings) -> Any:
     """Only the text part is adapted."""
     peft, ours = import_peft(), set(model.modules())
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=settings.r, lora_alpha=settings.alpha or 2 * settings.r,
-        target_modules=settings.target_modules,
-    )  # fmt: skip
+    alpha, modules = settings.alpha or 2 * settings.r, settings.target_modules
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=settings.r, lora_alpha=alpha, target_modules=modules)
 
     def targets(root: nn.Module) -> set[nn.Module]:
         is_target = peft.tuners.tuners_utils.check_target_module_exists

@@ -60,9 +60,8 @@ class MemoryPlan:
         self._left = self.at_hand - sum(self.held.values())
         # DeepSpeed flattens the gradients into a second copy, and reduces them through a bucket.
         bucket = deepspeed.config["zero_optimization"].get("reduce_bucket_size", 5e8) * 4
-        self._room = int(
-            self._left - 2 * self.gradients - self._head - (bucket if self._on_gpu and deepspeed.stage else 0)
-        )
+        bucket = bucket if self._on_gpu and deepspeed.stage else 0
+        self._room = int(self._left - 2 * self.gradients - self._head - bucket)
 
         self.is_checkpointed = bool(rl.activation_checkpointing)
         if rl.activation_checkpointing is None:  # a sequence is never split over micro-batches
@@ -114,7 +113,7 @@ class MemoryPlan:
 
     @property
     def token_activations(self) -> int:
-        sizes = [layer.activations for layer in self._policy.layers] or [self._policy.width]
+        sizes = [layer.activations for layer in self._policy.layers]
         kept = len(sizes) * self._policy.width if self.is_checkpointed else sum(sizes)
         return (kept + max(sizes)) * self._size
 

@@ -63,9 +63,8 @@ def _as_view(parts: list[Tensor]) -> Tensor | None:
     first = parts[0]
     for a, b in itertools.pairwise(parts):
         is_same_storage = b.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-        if not (
-            is_same_storage and a.is_contiguous() and b.is_contiguous() and b.data_ptr() == a.data_ptr() + a.nbytes
-        ):
+        is_adjacent = is_same_storage and b.data_ptr() == a.data_ptr() + a.nbytes
+        if not (is_adjacent and a.is_contiguous() and b.is_contiguous()):
             return None
     return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())
 

@@ -27,9 +27,8 @@ class Vocabulary:
     def _is_byte_level(self) -> bool:
         """Whether a text is no more than its tokens' bytes, end to end."""
         kind = type(self.tokenizer)
-        is_plain = all(
-            getattr(kind, name, None) is getattr(PreTrainedTokenizerFast, name) for name in ("decode", "_decode")
-        )
+        methods = "decode", "_decode"
+        is_plain = all(getattr(kind, name, None) is getattr(PreTrainedTokenizerFast, name) for name in methods)
         return is_plain and isinstance(self.tokenizer.backend_tokenizer.decoder, ByteLevel)
 
     @functools.cached_property
@@ -39,9 +38,8 @@ class Vocabulary:
     @functools.cached_property
     def _hidden(self) -> set[int]:
         """Special tokens, but for tags such as <think>, which are a part of what a reply says."""
-        special = {
-            token.content: index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special
-        }
+        added = self.tokenizer.added_tokens_decoder
+        special = {token.content: index for index, token in added.items() if token.special}
         tags = reply_tags(special)
         tags |= {name for name in special if any(name in tag for pair in THINKING.items() for tag in pair)}
         tags -= {self.tokenizer.eos_token, self.tokenizer.bos_token, self.tokenizer.pad_token}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def is_sharded(parameter: Tensor) -> bool:
@@ -50,7 +50,7 @@ def gather(parameter: Any, buffer: Tensor) -> None:
         dist.all_gather_into_tensor(buffer, shard.to(buffer.device, non_blocking=True), parameter.ds_process_group)
 
 
-def shard(module: torch.nn.Module, config: dict[str, Any]) -> None:
+def shard(module: nn.Module, config: dict[str, Any]) -> None:
     """A collective. One parameter at a time is whole, in a copy: the broadcast would write to a mapped file's pages."""
     import deepspeed  # a rollout on a plain model never needs it
 
@@ -60,11 +60,8 @@ def shard(module: torch.nn.Module, config: dict[str, Any]) -> None:
         if first is None:
             first, group = parameter, deepspeed.utils.groups._get_zero_param_intra_parallel_group()  # hpZ's, made once
             is_wanted = config["zero_optimization"].get("zero_hpz_partition_size", 1) > 1
-            deepspeed.zero.Init(
-                torch.nn.ParameterList([first]),
-                config_dict_or_path=config,
-                zero_param_parallel_group=group if is_wanted else None,
-            )
+            group = group if is_wanted else None
+            deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=config, zero_param_parallel_group=group)
         else:
             first.convert_to_zero_parameters([parameter])
 

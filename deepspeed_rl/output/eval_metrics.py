@@ -11,6 +11,7 @@ from ..errors import warn_once
 from ..experience import episode_reward
 from ..workflows.results import Group
 from ..workflows.sources import Source
+from .logs import Metrics
 from .metrics import own_metrics, timeouts
 
 TOTAL = ""  # the label of the weighted sum
@@ -49,7 +50,7 @@ def _samples(group: Group, source: Source, count: int) -> list[Scores]:
     return samples
 
 
-def _scores(prompts: Sequence[_ScoredGroup], prefix: str, settings: EvalSettings) -> dict[str, float]:
+def _scores(prompts: Sequence[_ScoredGroup], prefix: str, settings: EvalSettings) -> Metrics:
     metrics = own_metrics([prompt.group for prompt in prompts], prefix) | {f"{prefix}reward": math.nan}
     labels = dict.fromkeys(label for prompt in prompts for scores in prompt.samples for label in scores)
     count, counted = settings.sampling.n_samples_per_prompt, settings.pass_on if settings.pass_on in labels else TOTAL
@@ -68,7 +69,7 @@ def _scores(prompts: Sequence[_ScoredGroup], prefix: str, settings: EvalSettings
     return metrics
 
 
-def eval_metrics(groups: Sequence[Group], sources: Sequence[Source], settings: EvalSettings) -> dict[str, float]:
+def eval_metrics(groups: Sequence[Group], sources: Sequence[Source], settings: EvalSettings) -> Metrics:
     """`groups` are in the order of the sources and their sets."""
     count = settings.sampling.n_samples_per_prompt
     prompts = [_ScoredGroup(group, _samples(group, sources[group.source], count)) for group in groups]

@@ -37,14 +37,8 @@ class RunFolder:
     def history(self) -> list[dict[str, float]]:
         self.metrics.scan()
         rows = self.metrics.read(self.metrics.steps)
-        return [
-            {
-                key: math.nan if value is None else value
-                for key, value in row.items()
-                if isinstance(value, int | float | None)
-            }
-            for row in rows
-        ]
+        numbers = ({key: value for key, value in row.items() if isinstance(value, int | float | None)} for row in rows)
+        return [{key: math.nan if value is None else value for key, value in row.items()} for row in numbers]
 
     def begin(self, step: int, config: Mapping[str, Any], settings: Mapping[str, Any], start_weights: str) -> None:
         """Forgets what came after the checkpoint of `step`. That step's metrics are logged again."""
@@ -57,11 +51,6 @@ class RunFolder:
     def log(self, metrics: Mapping[str, float]) -> None:
         row = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
         self.metrics.append(int(metrics["step"]), [row])
-
-    def sync(self) -> None:
-        """Before a checkpoint, which must not outlast the rows that lead up to it."""
-        for log in self.metrics, self.samples:
-            files.sync(log.path)
 
     def mark_final(self, step: int, steps: int) -> None:
         """Only a final/ with this mark makes the run finished."""

@@ -19,9 +19,8 @@ def locked(folder: Path) -> Iterator[None]:
     def refusal(holder: str) -> InputError:
         is_lone_task = "SLURM_PROCID" in os.environ and "RANK" not in os.environ
         hint = " To make srun's tasks one run, start them as examples/machines/slurm.sh does." * is_lone_task
-        return InputError(
-            f"Another run is writing to {folder} ({holder}). End it, or choose another rl.output_dir.{hint}"
-        )
+        advice = f"End it, or choose another rl.output_dir.{hint}"
+        return InputError(f"Another run is writing to {folder} ({holder}). {advice}")
 
     path = folder.resolve() / ".lock"
     if path in _held:

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import InputError, warn_once
 from . import files
 
+Metrics = dict[str, float]
 History = Sequence[Mapping[str, float]]  # the rows of metrics.jsonl
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..experience import Experience, episode_reward
 from ..workflows.results import Group, mean_metrics
 from ..workflows.sources import Source
+from .logs import Metrics
 
 
 def _episodes(groups: Sequence[Group]) -> list[list[Experience]]:
@@ -24,13 +25,13 @@ def timeouts(groups: Sequence[Group]) -> int:
     return sum(score is not None and math.isnan(score) for score in scores)
 
 
-def own_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
+def own_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     means = mean_metrics(experience.metrics for episode in _episodes(groups) for experience in episode)
     return {key if prefix == "episode/" and key.startswith("reward/") else prefix + key: v for key, v in means.items()}
 
 
-def _by_source(groups: Sequence[Group], sources: Sequence[Source]) -> dict[str, float]:
-    metrics: dict[str, float] = {}
+def _by_source(groups: Sequence[Group], sources: Sequence[Source]) -> Metrics:
+    metrics: Metrics = {}
     for index, source in enumerate(sources):
         if source.name and (own := [group for group in groups if group.source == index]):
             name = f"source/{source.name}/"
@@ -38,9 +39,7 @@ def _by_source(groups: Sequence[Group], sources: Sequence[Source]) -> dict[str, 
     return metrics
 
 
-def step_metrics(
-    groups: Sequence[Group], dropped: Sequence[Group], sources: Sequence[Source], version: int
-) -> dict[str, float]:
+def step_metrics(groups: list[Group], dropped: list[Group], sources: Sequence[Source], version: int) -> Metrics:
     episodes = _episodes(groups)
     versions = np.concatenate([[version], *(e.array("versions") for episode in episodes for e in episode)])
     return {

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -12,6 +12,7 @@ from ..errors import first_line, warn_once
 from . import files, report
 from .folder import RunFolder
 from .health import Health
+from .logs import History
 from .monitors import Monitors
 
 logger = logging.getLogger(__name__)
@@ -27,26 +28,18 @@ PROGRESS = (
 class Reporter:
     """`config` is the resolved one, and `history` the rows that the folder has already."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        config: Mapping[str, Any],
-        precision: str,
-        history: list[dict[str, float]],
-        step: int = 0,
-    ) -> None:
+    def __init__(self, folder: RunFolder, config: Mapping[str, Any], precision: str, history: History) -> None:
         self._folder, self._config, self._history, rl = folder, config, list(history), config["rl"]
         self._health = Health(precision, rl["sampling"]["max_new_tokens"], rl["steps"])
         self._shown: dict[str, str] = {}
         for row in history:
             self._observe(row)
-        self._first_step = step
         self._reported, self.status = -float("inf"), "running"
 
-    def __enter__(self) -> "Reporter":
+    def start(self, step: int, stack: ExitStack) -> None:
         self._monitors = Monitors(self._config, self._folder.path, self._folder.run_id)
-        self._bar = tqdm(total=self._config["rl"]["steps"], initial=self._first_step, unit="step", smoothing=0.1)
-        return self
+        self._bar = tqdm(total=self._config["rl"]["steps"], initial=step, unit="step", smoothing=0.1)
+        stack.push(self._close)
 
     def log(self, row: dict[str, float], is_new: bool) -> None:
         """The row of a resumed step is not new to the monitors and the user."""
@@ -81,7 +74,7 @@ class Reporter:
             warn_once(f"report.html could not be written: {error!r}")
         self._reported = time.monotonic()
 
-    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
+    def _close(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
         self._bar.close()
         if error:
             self.status = f"failed: {first_line(error)}"

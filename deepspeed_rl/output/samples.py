@@ -15,15 +15,12 @@ def _turns(e: Experience, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
     actions, seen = [i for i, is_action in enumerate(e.action_mask) if is_action], 0
     for turn, (end, length) in enumerate(zip(itertools.accumulate(e.turn_lengths), e.turn_lengths, strict=True)):
         first, last = (actions[end - length], actions[end - 1] + 1) if length else (seen, seen)
-        context, reply = (
-            vocabulary.text(ids, special_tokens=True) for ids in (e.tokens[seen:first], e.tokens[first:last])
-        )
+        context = vocabulary.text(e.tokens[seen:first], special_tokens=True)
+        reply = vocabulary.text(e.tokens[first:last], special_tokens=True)
         calls, seen = e.info.get("tool_calls"), last
-        yield (
-            {"context": context, "reply": reply}
-            | ({"reward": e.turn_rewards[turn]} if e.turn_rewards else {})
-            | ({"tool_calls": calls[turn]} if isinstance(calls, dict) and turn in calls else {})
-        )
+        row: dict[str, Any] = {"context": context, "reply": reply}
+        row |= {"reward": e.turn_rewards[turn]} if e.turn_rewards else {}
+        yield row | ({"tool_calls": calls[turn]} if isinstance(calls, dict) and turn in calls else {})
 
 
 def sample_rows(groups: Sequence[Group], sources: Sequence[Source], vocabulary: Vocabulary) -> Iterator[Any]:

@@ -14,14 +14,6 @@ from .builtin import (
 )
 
 __all__ = [
-    "boxed",
-    "contains",
-    "exact_match",
-    "format",
-    "gpu_reward_simple",
-    "gsm8k",
-    "last_number",
-    "length_penalty",
-    "math",
+    "boxed", "contains", "exact_match", "format", "gpu_reward_simple", "gsm8k", "last_number", "length_penalty", "math",
     "repetition_penalty",
-]
+]  # fmt: skip

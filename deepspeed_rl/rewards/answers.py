@@ -79,6 +79,5 @@ def accepted(mode: Mode, answer: Any) -> list[bytes | Number]:
         return [answer_number(answer, mode)]
     if mode != "boxed":
         return [final_answer(answer, mode)]
-    return list(
-        dict.fromkeys(b"".join(form.encode().split()) for form in _in_a_box(final_answer(answer, mode).decode()))
-    )
+    forms = _in_a_box(final_answer(answer, mode).decode())
+    return list(dict.fromkeys(b"".join(form.encode().split()) for form in forms))

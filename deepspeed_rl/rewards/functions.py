@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import math
 from collections.abc import Awaitable, Collection, Sequence
 from typing import Any
 
@@ -67,11 +68,8 @@ class FunctionScorer(Scorer):
         return scores
 
     async def score_early(self, samples: Sequence[Sample]) -> list[Score]:
-        return [
-            score
-            for scores in await asyncio.gather(*map(self._within_limit, self._batches(samples)))
-            for score in scores
-        ]
+        results = await asyncio.gather(*map(self._within_limit, self._batches(samples)))
+        return [score for scores in results for score in scores]
 
     def _batches(self, samples: Sequence[Sample]) -> list[Sequence[Sample]]:
         return [[sample] for sample in samples] if self._signature.style == "verl" else [samples]
@@ -87,7 +85,7 @@ class FunctionScorer(Scorer):
                 "Such samples are counted as timeouts: wrong in evaluation, and in training left out of their groups "
                 "unless rl.reward_timeout_score is set."
             )
-            return [Score(None, {}, is_lost=True)]
+            return [Score(math.nan, {})]
 
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._pool:

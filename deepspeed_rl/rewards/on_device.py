@@ -23,6 +23,7 @@ from . import builtin
 from .answers import accepted, answer_number
 from .replies import TAG_PARTS, opened_by_prompt, whole_reply
 from .scorer import Sample, Score, Scorer
+from .signatures import read_scores
 
 KERNELS = ("last_number", "gsm8k", "exact_match", "contains", "boxed")
 
@@ -106,7 +107,7 @@ class ModelScorer(Scorer):
             logits = self._model(input_ids=ids, attention_mask=mask).logits[:, self._label]
             for i, value in zip(batch, logits.tolist(), strict=True):
                 values[i] = value
-        return [Score(value, {}) for value in values]
+        return read_scores(values, samples, self.name)
 
     def _encode(self, sample: Sample) -> list[int]:
         prompt, reply, tokenizer = sample.task.prompt, self._vocabulary.text(sample.ids), self._tokenizer
@@ -115,13 +116,10 @@ class ModelScorer(Scorer):
             ids = tokenizer.encode(text + reply, verbose=False, split_special_tokens=is_rendered(reply, tokenizer))
         else:
             begun = text_of(prompt[-1]["content"]) if ends_in_a_begun_turn(prompt) else None
-            messages = [
-                *prompt[: None if begun is None else -1],
-                {"role": "assistant", "content": (begun or "") + reply},
-            ]
-            start, _, rest = render(
-                messages, tokenizer, "A reward model's input", {"add_generation_prompt": False}
-            ).partition(BREAK)
+            before = prompt if begun is None else prompt[:-1]
+            messages = [*before, {"role": "assistant", "content": (begun or "") + reply}]
+            text = render(messages, tokenizer, "A reward model's input", {"add_generation_prompt": False})
+            start, _, rest = text.partition(BREAK)
             ids = tokenizer.encode(start, add_special_tokens=False, verbose=False) + encode_further(rest, tokenizer)
         if len(ids) > self._limit:
             warn_once(f"Some samples exceed the reward model's {self._limit} tokens. It reads only their ends.")

@@ -58,12 +58,10 @@ class _Worker:
     def __init__(self) -> None:
         self.connection, theirs = Pipe()
         # Not multiprocessing, which would run the user's main script again. A session of its own spares it Ctrl-C.
-        root = str(Path(__file__).parents[2])
-        code = (
-            f"import sys; sys.path[0] = {root!r}; from deepspeed_rl.runtime.worker import main; main({theirs.fileno()})"
-        )
+        root, number = str(Path(__file__).parents[2]), theirs.fileno()
+        code = f"import sys; sys.path[0] = {root!r}; from deepspeed_rl.runtime import worker; worker.main({number})"
         self.process = subprocess.Popen(
-            [sys.executable, "-u", "-c", code], pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL,
+            [sys.executable, "-u", "-c", code], pass_fds=[number], stdin=subprocess.DEVNULL,
             start_new_session=True, env=child_environment() | {"OMP_NUM_THREADS": "1"},
         )  # fmt: skip
         theirs.close()

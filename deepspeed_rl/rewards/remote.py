@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import math
 import re
 import ssl
 from collections.abc import Sequence
@@ -13,7 +14,6 @@ import httpx2
 from ..errors import InputError, first_line, warn_once
 from ..model.vocabulary import Vocabulary
 from ..plugins import api_key
-from ..runtime.threads import run_to_end
 from .scorer import BadScore, Sample, Score, Scorer
 from .signatures import openrlhf_lists, read_scores
 
@@ -36,9 +36,6 @@ class _Remote(Scorer):
         self._url, self._api_key_env, self._timeout, self._retries = url, api_key_env, timeout, retries
         self._connections: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
         api_key(api_key_env, url)
-
-    def score(self, samples: Sequence[Sample]) -> list[Score]:
-        return run_to_end(self.score_early(samples))
 
     async def _post(self, body: dict[str, Any]) -> Any:
         """A server that stays away fails the task, so a run outlasts a short outage and stops in a long one."""
@@ -96,11 +93,9 @@ class JudgeScorer(_Remote):
 
     async def _judge(self, sample: Sample) -> Score:
         task = sample.task
-        asked = (
-            task.prompt
-            if isinstance(task.prompt, str)
-            else "\n".join(f"{m['role']}: {m.get('content')}" for m in task.prompt)
-        )
+        asked = task.prompt
+        if not isinstance(asked, str):
+            asked = "\n".join(f"{message['role']}: {message.get('content')}" for message in asked)
         values = {"prompt": asked, "completion": self._vocabulary.text(sample.ids), "scale": f"{self._scale:g}"}
         values["answer"] = "(none)" if task.answer is None else str(task.answer)
         text = re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), self._prompt)
@@ -115,4 +110,4 @@ class JudgeScorer(_Remote):
             if 0 <= float(score) <= (scale := int(out_of or 0) or self._scale):
                 return Score(float(score) / scale, {})
         warn_once('A verdict had no "Score: N" within the scale. Such samples are left out, and counted as timeouts.')
-        return Score(None, {}, is_lost=True)
+        return Score(math.nan, {})

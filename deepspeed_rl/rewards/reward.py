@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from .functions import FunctionScorer
 from .on_device import KERNELS, KernelScorer, ModelScorer
 from .remote import HttpScorer, JudgeScorer
 from .scorer import Sample, Score, Scorer
-from .signatures import Signature, as_number
+from .signatures import Signature
 
 QUICK = ("format", "length_penalty", "repetition_penalty")  # not worth a process
 SERVICES: dict[str, Any] = {"reward_model": ModelScorer, "http": HttpScorer, "judge": JudgeScorer}
@@ -138,18 +138,6 @@ class Reward:
         sent = {label: each for label, each in self.scorers.items() if each.is_early and each.stateful is None}
         return vars(self) | {"scorers": sent}
 
-    def launch(self) -> None:
-        for scorer in self.scorers.values():
-            scorer.launch()
-
-    def start(self) -> None:
-        for scorer in self.scorers.values():
-            scorer.start()
-
-    def close(self) -> None:
-        for scorer in self.scorers.values():
-            scorer.close()
-
     async def score_early(self, task: Task, episodes: Sequence[list[Experience]], step: int) -> None:
         """Leaves the scores of one group in its experiences, for `finish`."""
         lasts = [episode[-1] for episode in episodes if episode_reward(episode) is None]
@@ -167,8 +155,8 @@ class Reward:
         for label, scorer in self.scorers.items():
             if missing := [(task, last) for task, last in unrewarded if label not in last.scores]:
                 samples = [Sample.of(task, last, step) for task, last in missing]
-                for (_, last), sample, score in zip(missing, samples, scorer.score(samples), strict=True):
-                    note_score(last, label, score._replace(value=as_number(score.value, sample, label)))
+                for (_, last), score in zip(missing, scorer.score(samples), strict=True):
+                    note_score(last, label, score)
         for _, last in unrewarded:
             last.reward = self._total(last.scores)
 
@@ -184,6 +172,11 @@ class Reward:
 
 
 def note_score(last: Experience, label: str, score: Score) -> None:
-    last.scores[label] = math.nan if score.is_lost else score.value
+    last.scores[label] = score.value
     last.metrics |= {f"reward/{label}/{key}": value for key, value in score.logs.items()}
-    last.metrics |= {} if score.value is None else {f"reward/{label}": score.value}
+    last.metrics |= {} if score.value is None or math.isnan(score.value) else {f"reward/{label}": score.value}
+
+
+def scorers_of(items: Iterable[Any]) -> list[Scorer]:
+    """Of those that are rewards."""
+    return [scorer for item in items if isinstance(item, Reward) for scorer in item.scorers.values()]

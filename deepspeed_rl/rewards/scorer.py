@@ -1,11 +1,11 @@
 """What every kind of reward is given, and gives."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..experience import Experience, Task
+from ..runtime.threads import run_to_end
 
 
 class Sample(NamedTuple):
@@ -24,9 +24,8 @@ class Sample(NamedTuple):
 
 
 class Score(NamedTuple):
-    value: float | None  # None: the reward does not apply
+    value: float | None  # None: the reward does not apply. NaN: it should have, but gave no answer
     logs: dict[str, float]
-    is_lost: bool = False  # it should have applied, but gave no answer
 
 
 class RewardError(Exception):
@@ -37,7 +36,7 @@ class BadScore(RewardError, InputError):
     """The message says all; no traceback is needed."""
 
 
-class Scorer(ABC):
+class Scorer:
     """One that `is_early` scores each group as it ends, while decoding goes on. Others get a step's samples at once."""
 
     name: str
@@ -45,25 +44,25 @@ class Scorer(ABC):
     stateful: Any = None  # what has a `state_dict` that checkpoints hold
     check_answer: Callable[[Any], Any] | None = None  # raises ValueError. None: answers are not needed
 
-    def check_columns(self, columns: Collection[str], has_answers: bool, source: str) -> None:  # noqa: B027
+    def check_columns(self, columns: Collection[str], has_answers: bool, source: str) -> None:
         """Raises InputError, before any training, if the data lacks what the reward needs."""
 
     def weight_bytes(self) -> int:
         """What `start` puts on the device."""
         return 0
 
-    def launch(self) -> None:  # noqa: B027
+    def launch(self) -> None:
         """Begins, without waiting, what `start` will need."""
 
-    def start(self) -> None:  # noqa: B027
+    def start(self) -> None:
         """Loads what is too heavy for a dry run."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Ends what `start` began."""
 
-    @abstractmethod
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        """In the thread that owns the device."""
+        """In the thread that owns the device. A subclass defines this, the next, or both."""
+        return run_to_end(self.score_early(samples))
 
     async def score_early(self, samples: Sequence[Sample]) -> list[Score]:
         return self.score(samples)

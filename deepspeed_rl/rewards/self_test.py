@@ -28,10 +28,8 @@ def _passes(name: str, answer: Any, vocabulary: Vocabulary) -> bool:
     elif name in ("last_number", "gsm8k"):
         number = answer_number(answer)
         final = f"{'-' * number.negative}{number.whole.decode() or 0}.{number.fraction.decode()}"
-    if (
-        name not in ("last_number", "gsm8k")
-        and sum(word.isalpha() and len(word) > 1 for word in final.split()) > MOST_WORDS
-    ):
+    words = sum(word.isalpha() and len(word) > 1 for word in final.split())
+    if name not in ("last_number", "gsm8k") and words > MOST_WORDS:
         return False
     reply = vocabulary.text(vocabulary.tokenizer.encode(_REPLIES[name].format(final), add_special_tokens=False))
     return getattr(builtin, name)([reply], [answer]) == [1.0]

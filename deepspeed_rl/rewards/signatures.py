@@ -77,9 +77,8 @@ class Signature:
             arguments = dict(zip(VERL_ARGUMENTS, values, strict=True))
         else:
             arguments = self._for_trl(samples, tasks)
-        return (), {
-            key: value for key, value in arguments.items() if self._takes_any or key in self._names
-        } | self._extra
+        wanted = {key: value for key, value in arguments.items() if self._takes_any or key in self._names}
+        return (), wanted | self._extra
 
     def _for_trl(self, samples: Sequence[Sample], tasks: list[Task]) -> dict[str, Any]:
         names = self._columns | dict.fromkeys(key for task in tasks for key in task.columns)
@@ -88,10 +87,8 @@ class Signature:
         aliases = {name: answers for name in ANSWER_ALIASES if name in self._names}
         aliases |= dict.fromkeys(ANSWER_ALIASES, answers) if any(answer is not None for answer in answers) else {}
         aliases |= {key.lower(): values for key, values in columns.items() if key.lower() in self._names}
-        texts = (
-            whole_reply(sample, self._vocabulary) if self.reads_whole_reply else self._vocabulary.text(sample.ids)
-            for sample in samples
-        )
+        vocabulary = self._vocabulary
+        texts = (whole_reply(s, vocabulary) if self.reads_whole_reply else vocabulary.text(s.ids) for s in samples)
         own = {
             "prompts": [copy.deepcopy(task.prompt) for task in tasks],
             "completions": [
@@ -144,9 +141,7 @@ def read_scores(result: Any, samples: Sequence[Sample], name: str) -> list[Score
         )
     scores = []
     for i, (value, sample) in enumerate(zip(values, samples, strict=True)):
-        own = {
-            key: each[i] if isinstance(each, list) and len(each) == len(samples) else each for key, each in logs.items()
-        }
+        own = logs | {key: each[i] for key, each in logs.items() if isinstance(each, list) and len(each) == len(values)}
         scores.append(Score(as_number(value, sample, name), _numbers(own)))
     return scores
 

@@ -6,12 +6,6 @@ from .engines.hybrid import HybridEngineRollout
 from .factory import build_rollout
 
 __all__ = [
-    "Completion",
-    "HybridEngineRollout",
-    "RolloutBatch",
-    "RolloutConfig",
-    "RolloutEngine",
-    "RolloutRequest",
-    "SamplingConfig",
-    "build_rollout",
-]
+    "Completion", "HybridEngineRollout", "RolloutBatch", "RolloutConfig", "RolloutEngine", "RolloutRequest",
+    "SamplingConfig", "build_rollout",
+]  # fmt: skip

@@ -68,9 +68,8 @@ class Burst:
 
     def __init__(self, sequences: list[Sequence], steps: int, tokens: Tensor, logprobs: Tensor) -> None:
         self.sequences, self.steps = sequences, steps
-        self._results = [
-            x[: len(sequences), :steps].to("cpu", non_blocking=True, copy=True) for x in (tokens, logprobs)
-        ]
+        rows = len(sequences)
+        self._results = [x[:rows, :steps].to("cpu", non_blocking=True, copy=True) for x in (tokens, logprobs)]
         self._done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
         for sequence in sequences:
             sequence.ahead += steps

@@ -20,6 +20,10 @@ def _request(completion: Completion) -> int:
     return derive_seed(*completion.prompt_ids, completion.sampling.max_new_tokens, *completion.sampling.stop)
 
 
+def _saved(completion: Completion) -> dict[str, Any]:
+    return {name: getattr(completion, name) for name in SAVED_FIELDS} | {"request": _request(completion)}
+
+
 class Journal:
     """A call is known by its seed."""
 
@@ -44,18 +48,12 @@ class Journal:
 
     def export(self, episode_seeds: Iterable[int]) -> dict[int, dict[str, Any]]:
         calls = {seed: self._calls[seed] for seed in self._seeds(episode_seeds)}
-        return {
-            seed: c
-            if isinstance(c, dict)
-            else {name: getattr(c, name) for name in SAVED_FIELDS} | {"request": _request(c)}
-            for seed, c in calls.items()
-        }
+        return {seed: call if isinstance(call, dict) else _saved(call) for seed, call in calls.items()}
 
     def load(self, calls: dict[int, dict[str, Any]]) -> None:
         self._calls |= calls
 
     def _seeds(self, episode_seeds: Iterable[int]) -> Iterable[int]:
         for episode in episode_seeds:
-            yield from itertools.takewhile(
-                self._calls.__contains__, (turn_seed(episode, i) for i in itertools.count(1))
-            )
+            seeds = (turn_seed(episode, call) for call in itertools.count(1))
+            yield from itertools.takewhile(self._calls.__contains__, seeds)

@@ -1,5 +1,6 @@
 """Lets any thread call an engine that one thread owns."""
 
+import functools
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -63,10 +64,8 @@ class EngineServer:
         future: Future[Completion] = Future()
 
         def start() -> None:
-            journal, engine = self.journal, self.engine
-            completion = (
-                journal.submit(engine, prompt_ids, sampling) if journal else engine.submit(prompt_ids, sampling)
-            )
+            submit = functools.partial(self.journal.submit, self.engine) if self.journal else self.engine.submit
+            completion = submit(prompt_ids, sampling)
             if completion.finish_reason:
                 return settle(future, completion)
             self._open[completion] = future

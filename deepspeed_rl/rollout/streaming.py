@@ -169,9 +169,8 @@ class StreamingEngine(RolloutEngine):
             prompt = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else prompt_ids
             eos_ids = self.limits.eos_ids if sampling.eos_token_ids is None else tuple(sampling.eos_token_ids)
             seed = _fresh_seed() if sampling.seed is None else sampling.seed % 2**63
-            completion = Completion(
-                list(map(operator.index, prompt)), replace(sampling, eos_token_ids=eos_ids, seed=seed)
-            )
+            sampling = replace(sampling, eos_token_ids=eos_ids, seed=seed)
+            completion = Completion(list(map(operator.index, prompt)), sampling)
             self._check(completion.prompt_ids, completion.sampling)
             self._enter(completion)
         except ValueError as error:

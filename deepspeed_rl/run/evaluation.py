@@ -14,8 +14,8 @@ from ..model.attention import stock_attention
 from ..model.compatibility import remember
 from ..model.loading import UserModel, load_model
 from ..model.twin import replicate
+from ..output.logs import Metrics
 from ..output.samples import sample_rows
-from ..rollout.engines.hybrid import HybridEngineRollout
 from ..runtime import ranks
 from ..runtime.memory import explaining
 from ..runtime.watch import Watch
@@ -41,9 +41,7 @@ def _choose(job: Job, name: int | str | None) -> Checkpoint | None:
     return None if str(name) == "0" else checkpoints.choose(name, folder.history())
 
 
-def evaluate(
-    job: Job, name: int | str | None, callbacks: Callbacks, watch: Watch, stack: ExitStack
-) -> dict[str, float]:
+def evaluate(job: Job, name: int | str | None, callbacks: Callbacks, watch: Watch, stack: ExitStack) -> Metrics:
     rl, folder, state = job.config.rl, job.folder, RunState(dist.get_rank())
     if not job.evaluates:
         raise InputError("There is nothing to evaluate on. Set rl.data.eval, or rl.env.eval_episodes.")
@@ -56,9 +54,8 @@ def evaluate(
         holder, model = load_model(source, job.deepspeed.dtype, rl.strict_load)
         if not checkpoint and rl.lora and rl.lora.adapter and not lora.adapted_modules(model):
             with_adapter(job.config, UserModel(holder, model))
-        device, is_hybrid = job.start.device, job.engine_class is HybridEngineRollout
-        policy = replicate(model.to(device), stock_attention(model))
-        remember(policy, examine_aloud(model, device, "this model", is_hybrid))
+        policy = replicate(model.to(job.start.device), stock_attention(model))
+        remember(policy, examine_aloud(model, job.start.device, "this model", rl.rollout.engine))
         collector, _ = start_generation(job, policy, rl.rollout, watch, stack)
     groups, state.metrics = collector.evaluate()
     callbacks.call("on_evaluation", state)

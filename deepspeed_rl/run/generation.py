@@ -27,9 +27,9 @@ AUXILIARY_CACHE = 32768  # tokens; the policy's cache sizes itself from what is 
 
 def launch_rewards(job: Job, stack: ExitStack) -> None:
     """Their processes start while the model loads."""
-    for reward in filter(None, (source.reward for source in job.sources)):
-        stack.callback(reward.close)
-        reward.launch()
+    for scorer in job.scorers:
+        stack.callback(scorer.close)
+        scorer.launch()
 
 
 def start_generation(
@@ -55,8 +55,8 @@ def start_generation(
             auxiliary[name] = EngineServer(build_rollout(own, guest, load_tokenizer(path)), server)
     options: dict[str, Any] = {"sampling": rl.sampling, "timeout": rl.timeout, "auxiliary_models": auxiliary}
     options["eval_sampling"] = rl.eval_sampling
-    for reward in filter(None, (source.reward for source in job.sources)):
-        reward.start()
+    for scorer in job.scorers:
+        scorer.start()
     if rl.ray:
         shared = [each for source in job.sources for each in (source.workflow, source.reward)]
         runner = integration("ray.runners").RayRunners(rl.ray, server, shared, **options)

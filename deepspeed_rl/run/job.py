@@ -21,7 +21,8 @@ from ..model.vocabulary import Vocabulary
 from ..output.folder import RunFolder
 from ..output.monitors import check_monitors
 from ..plugins import api_key, integration
-from ..rewards.reward import RewardContext, entries_of, name_of
+from ..rewards.reward import RewardContext, entries_of, name_of, scorers_of
+from ..rewards.scorer import Scorer
 from ..rollout.factory import engine_class
 from ..runtime import ranks
 from ..seeds import derive_seed
@@ -43,6 +44,10 @@ class Job:
     def evaluates(self) -> bool:
         return any(source.eval_sets for source in self.sources)
 
+    @property
+    def scorers(self) -> list[Scorer]:
+        return scorers_of(source.reward for source in self.sources)
+
     @functools.cached_property
     def folder(self) -> RunFolder:
         return RunFolder(self.config.rl.output_dir)
@@ -55,8 +60,7 @@ class Job:
 
     def memory_plan(self, **options: Any) -> MemoryPlan:
         longest_prompt = max((source.table.longest for source in self.sources if source.table), default=0)
-        scorers = (each for source in self.sources if source.reward for each in source.reward.scorers.values())
-        sizes = ranks.world_size(), longest_prompt, sum(scorer.weight_bytes() for scorer in scorers)
+        sizes = ranks.world_size(), longest_prompt, sum(scorer.weight_bytes() for scorer in self.scorers)
         return MemoryPlan(self.config, self.start, self.deepspeed, *sizes, **options)
 
     def trained_model(self, checkpoint: Checkpoint) -> UserModel:
@@ -71,16 +75,11 @@ class Job:
         known = dict(identity.flatten(resolved | {"rl": rl}, ""))
         for key, block in zip(keys, blocks, strict=True):
             known |= identity.flatten(block["reward"], key)
-        model = os.path.realpath(self.start.name) if os.path.isdir(self.start.name) else self.start.name
-        known |= {
-            "rl.model": model,
-            "precision": self.deepspeed.precision,
-            "zero_optimization.stage": self.deepspeed.stage,
-        }
+        known["rl.model"] = os.path.realpath(self.start.name) if os.path.isdir(self.start.name) else self.start.name
+        known |= {"precision": self.deepspeed.precision, "zero_optimization.stage": self.deepspeed.stage}
         known["rl.model's chat template"] = f"{derive_seed(str(self.start.tokenizer.chat_template)):016x}"
-        known["the starting adapter"] = (
-            rl.lora and rl.lora.adapter and adapter_hash(self.config.model_path(rl.lora.adapter))
-        )
+        adapter = rl.lora and rl.lora.adapter
+        known["the starting adapter"] = adapter and adapter_hash(self.config.model_path(adapter))
         if self.start.is_object and not rl.lora and rl.algorithm.kl_coef:  # it is part of the reference
             known["rl.lora.given"] = adapter_fingerprint(language_model(self.start.source))
         for source in self.sources:

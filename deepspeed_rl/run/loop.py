@@ -15,6 +15,7 @@ from ..checkpoint.user_state import UserState
 from ..errors import InputError
 from ..model.memory_plan import MemoryPlan
 from ..output.folder import ELSEWHERE
+from ..output.logs import Metrics
 from ..output.reporter import Reporter
 from ..output.samples import sample_rows
 from ..runtime import ranks
@@ -31,7 +32,7 @@ from .summary import summary
 logger = logging.getLogger(__name__)
 
 
-def train(job: Job, callbacks: Callbacks, watch: Watch, stack: ExitStack) -> list[dict[str, float]]:
+def train(job: Job, callbacks: Callbacks, watch: Watch, stack: ExitStack) -> list[Metrics]:
     folder = job.folder
     for source in job.sources:
         source.check_trainable()
@@ -69,7 +70,7 @@ class Loop:
         rl, folder, deepspeed, device = job.config.rl, job.folder, job.deepspeed, job.start.device
         self._job, self._rl, self._folder, self._callbacks, self._watch = job, rl, folder, callbacks, watch
         self._stack, self._state = stack, RunState(dist.get_rank())
-        self._history: list[dict[str, float]] = []
+        self._history: list[Metrics] = []
         self._finished_for = 0  # the rl.steps of a run that has ended
         if rl.checkpoint.keep:
             check_shared(folder.path)
@@ -84,7 +85,7 @@ class Loop:
             limits = BatchLimits(device, deepspeed.update_size, plan.token_budget, deepspeed.micro_batch_size)
             self._step = Step(collector, models, job.algorithm, limits, callbacks)
             self._users = UserState(callbacks.objects, job.sources, runner, device)
-            self._checkpointer = Checkpointer(rl, job.identity, folder, job.checkpoints, self._step, watch)
+            self._checkpointer = Checkpointer(rl, job.identity, job.checkpoints, self._step, watch)
             if progress.checkpoint:
                 self._resume(progress.checkpoint, progress.history)
         stack.enter_context(watch.catching_signals())
@@ -93,9 +94,10 @@ class Loop:
             config, step = job.resolved_config(), self._state.step
             job.checkpoints.discard_unfinished()
             folder.begin(step, config, job.identity, progress.start_weights or models.start_weights)
-            self._reporter = stack.enter_context(Reporter(folder, config, deepspeed.precision, self._history, step))
+            self._reporter = Reporter(folder, config, deepspeed.precision, self._history)
+            self._reporter.start(step, stack)
 
-    def run(self) -> list[dict[str, float]]:
+    def run(self) -> list[Metrics]:
         """A resumed run begins with the end of its checkpoint's step, which a crash or a signal may have cut short."""
         state = self._state
         try:
@@ -123,7 +125,8 @@ class Loop:
 
     def _train(self) -> None:
         job, state = self._job, self._state
-        logged = self._step.run(state)[: self._rl.logged_groups]
+        with explaining("training", self._step.limits.micro_batch_tokens):
+            logged = self._step.run(state)[: self._rl.logged_groups]
         if self._rl.memory_limit_gb and job.start.device.type == "cuda":  # the KV cache lies outside torch's allocator
             torch.cuda.empty_cache()
         self._callbacks.call("on_step", state)
@@ -159,7 +162,7 @@ class Loop:
     def _is_last(self) -> bool:
         return any(ranks.exchange([self._state.should_stop or self._state.step >= self._rl.steps]))
 
-    def _resume(self, checkpoint: Checkpoint, history: list[dict[str, float]]) -> None:
+    def _resume(self, checkpoint: Checkpoint, history: list[Metrics]) -> None:
         state, (step, _, manifest) = self._state, checkpoint
         self._checkpointer.restore(checkpoint, self._users)
         self._history = [row for row in history if row["step"] < step]

@@ -55,8 +55,7 @@ class Trainer:
 
         After Ctrl-C or SIGTERM it saves, and raises KeyboardInterrupt or SystemExit.
         """
-        with watching(self._job.start.device) as watch, ExitStack() as stack:
-            watch.patience = self._job.config.rl.rank_timeout
+        with watching(self._job.start.device, self._job.config.rl.rank_timeout) as watch, ExitStack() as stack:
             history = train(self._job, self._callbacks, watch, stack)
         if watch.has_stopped:
             raise KeyboardInterrupt if watch.signal == signal.SIGINT else SystemExit(128 + watch.signal)
@@ -67,8 +66,7 @@ class Trainer:
 
         By default it is the last, if the run's folder has one of this model.
         """
-        with watching(self._job.start.device) as watch, ExitStack() as stack:
-            watch.patience = self._job.config.rl.rank_timeout
+        with watching(self._job.start.device, self._job.config.rl.rank_timeout) as watch, ExitStack() as stack:
             return evaluation.evaluate(self._job, checkpoint, self._callbacks, watch, stack)
 
     def export(self, checkpoint: int | str = "last") -> Path:

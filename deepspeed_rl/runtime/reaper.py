@@ -21,9 +21,8 @@ def start() -> None:
     """For the command line. A program of the user's may want children that outlast the training."""
     mark, (theirs, ours) = 2**61 + secrets.randbits(60), os.pipe()
     command = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"  # keeps its folder off the path
-    reaper = subprocess.Popen(
-        [sys.executable, "-c", command, __file__, str(mark)], stdin=theirs, start_new_session=True
-    )
+    arguments = [sys.executable, "-c", command, __file__, str(mark)]
+    reaper = subprocess.Popen(arguments, stdin=theirs, start_new_session=True)
     os.close(theirs)
     try:
         psutil.Process().rlimit(psutil.RLIMIT_LOCKS, (mark, psutil.RLIM_INFINITY))

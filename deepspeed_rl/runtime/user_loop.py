@@ -102,9 +102,8 @@ class UserLoop:
 
         outcome = asyncio.wrap_future(loop.submit(run()))
         try:
-            while (
-                not (await asyncio.wait([outcome], timeout=min(1.0, (limit or 10) / 10)))[0] or not has_begun.is_set()
-            ):
+            tick = min(1.0, (limit or 10) / 10)
+            while not (await asyncio.wait([outcome], timeout=tick))[0] or not has_begun.is_set():
                 if loop.stuck_at and not has_begun.is_set():
                     return await self.call(start, limit)
                 if loop.stuck_at:

@@ -62,9 +62,9 @@ def _has_ended(process: psutil.Process) -> bool:
 class Watch:
     """A thread on each rank compares notes with the others, several times a second, in a group of their own."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float) -> None:
         self.signal = 0  # that has asked some rank to stop
-        self.patience: float = 300  # seconds, with a rank that is alive and silent
+        self.patience = patience  # seconds, with a rank that is alive and silent
         self.failure: Failure | None = None  # the first, once it is known to all and has been logged
         self.has_stopped = False  # all ranks have acted on the signal
         self._own_failure: Failure | None = None
@@ -153,13 +153,14 @@ _current: list[Watch] = []
 
 
 @contextmanager
-def watching(device: torch.device) -> Iterator[Watch]:
+def watching(device: torch.device, patience: float = 300) -> Iterator[Watch]:
     """Joins the other ranks. Within another `watching`, it is the same watch."""
     if _current:
+        _current[0].patience = patience
         yield _current[0]
         return
     ranks.join(device)
-    _current.append(watch := Watch())
+    _current.append(watch := Watch(patience))
     try:
         yield watch
     except BaseException as error:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from ..data.order import Position, TaskStream, eval_tasks
 from ..errors import InputError, warn_once
 from ..experience import Experience, Task, episode_reward, episodes_of
 from ..output.eval_metrics import eval_metrics
+from ..output.logs import Metrics
 from ..output.metrics import step_metrics
 from ..rollout.journal import Journal
 from ..rollout.server import EngineServer
@@ -23,7 +24,7 @@ from ..runtime import ranks
 from ..runtime.memory import explaining
 from ..runtime.watch import Watch
 from ..seeds import episode_seed
-from ..workflows.results import Group, Result
+from ..workflows.results import Group, Result, Status
 from ..workflows.sources import Source
 
 FAILURE_WINDOW, MOST_FAILURES = 20, 0.9
@@ -36,13 +37,14 @@ class _Slot(NamedTuple):
     task: Task
     future: "Future[Any] | None"
 
+    def group(self, status: Status, experiences: Iterable[Experience]) -> Group:
+        return Group(self.source, self.task, status, episodes_of(experiences))
+
 
 class Collector:
     """All ranks call its methods together, and get the same groups."""
 
-    def __init__(
-        self, rl: Settings, sources: Sequence[Source], server: EngineServer, runner: Any, watch: Watch
-    ) -> None:
+    def __init__(self, rl: Settings, sources: list[Source], server: EngineServer, runner: Any, watch: Watch) -> None:
         self._rl, self._sources, self._server, self._runner, self._watch = rl, sources, server, runner, watch
         self.engine = server.engine
         self._stream = TaskStream(sources, rl.seed, rl.prompts_per_step)
@@ -59,7 +61,7 @@ class Collector:
         self._flip_seconds = 0.0
         self._end_step(0)
 
-    def next_step(self) -> tuple[list[Group], dict[str, float]]:
+    def next_step(self) -> tuple[list[Group], Metrics]:
         """The groups to train on, scored, and metrics. Others take the place of those that fail or are filtered."""
         work_before = self.engine.stats.copy()
         rl, groups, dropped = self._rl, list[Group](), list[Group]()
@@ -89,7 +91,7 @@ class Collector:
             "rollout/prefill_tokens": sum(each["prefill_tokens"] for each in work),
         }
 
-    def evaluate(self) -> tuple[list[Group], dict[str, float]]:
+    def evaluate(self) -> tuple[list[Group], Metrics]:
         start, settings = ranks.now(), self._rl.eval
         with self._awake():
             tasks, samples = eval_tasks(self._sources, self._rl.seed), settings.sampling.n_samples_per_prompt
@@ -185,18 +187,13 @@ class Collector:
             if self._watch.signal:
                 mine.clear()
                 break
-            status, experiences = future.result()
-            mine[i] = Group(slots[i].source, slots[i].task, status, episodes_of(experiences))
+            mine[i] = slots[i].group(*future.result())
         self._score(list(mine.values()))
         self._serve(ranks.arrive())
         self._watch.stop_if_asked()
-        sent = [
-            (i, group.status, [e.to_record() for each in group.episodes for e in each]) for i, group in mine.items()
-        ]
-        return [
-            Group(slots[i].source, slots[i].task, status, episodes_of(map(Experience.from_record, records)))
-            for i, status, records in sorted(ranks.exchange(sent))
-        ]
+        sent = [(i, mine[i].status, [e.to_record() for e in futures[i].result()[1]]) for i in mine]
+        results = sorted(ranks.exchange(sent))
+        return [slots[i].group(status, map(Experience.from_record, records)) for i, status, records in results]
 
     def _score(self, groups: list[Group]) -> None:
         for index, source in enumerate(self._sources):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..algorithms import losses
 from ..algorithms.advantages import Rollouts
+from ..output.logs import Metrics
 from .learner import Learner
 from .models import Models
 from .step_data import MicroBatch, StepData
@@ -23,7 +24,7 @@ def _for_each_action(engine: Any, data: StepData) -> Tensor:
     return results[: data.actions].cpu().double()
 
 
-def consult(models: Models, data: StepData, rollouts: Rollouts) -> tuple[Tensor | None, dict[str, float]]:
+def consult(models: Models, data: StepData, rollouts: Rollouts) -> tuple[Tensor | None, Metrics]:
     """Fills in what the advantage needs. Returns the reference's log-probabilities, and metrics."""
     settings, reference, metrics = rollouts.settings, None, {}
     if settings.kl_coef:
@@ -44,9 +45,7 @@ def consult(models: Models, data: StepData, rollouts: Rollouts) -> tuple[Tensor 
     return reference, metrics
 
 
-def train_critic(
-    critic: Learner, data: StepData, rollouts: Rollouts, gains: Tensor, weights: Tensor
-) -> dict[str, float]:
+def train_critic(critic: Learner, data: StepData, rollouts: Rollouts, gains: Tensor, weights: Tensor) -> Metrics:
     """`gains` are the advantages before any whitening."""
     assert rollouts.values is not None
     values, returns, counts = rollouts.values, gains + rollouts.values, weights != 0

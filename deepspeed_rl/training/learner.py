@@ -57,10 +57,8 @@ def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, ch
     if "scheduler" in config and not hasattr(lr_schedules, config["scheduler"]["type"]):
         block = config.pop("scheduler")  # torch's refuse ZeRO's wrapper; a function gets the optimizer inside it
         scheduler = functools.partial(getattr(torch.optim.lr_scheduler, block["type"]), **block["params"])
-    engine, *_ = deepspeed.initialize(
-        model=module, model_parameters=trainable or None, lr_scheduler=scheduler, config=config
-    )
-    return engine
+    parameters = trainable or None
+    return deepspeed.initialize(model=module, model_parameters=parameters, lr_scheduler=scheduler, config=config)[0]
 
 
 class Learner:

@@ -24,6 +24,7 @@ from ..model.memory_plan import MemoryPlan
 from ..model.policy import ActionModel, Critic, Policy, Row
 from ..model.saving import copy_to_cpu
 from ..model.twin import replicate
+from ..rollout.engines.hybrid import HybridEngineRollout
 from ..runtime import ranks
 from ..runtime.memory import free_bytes
 from .learner import Learner, build_engine
@@ -64,7 +65,7 @@ class Models:
             raise InputError("The model has an adapter, which rl.lora would replace. Remove rl.lora to train that one.")
         self._user = with_adapter(config, UserModel(holder, model), with_reference=bool(algorithm.kl_coef))
 
-        description = examine_aloud(model, self.device, "this model", rl.rollout.engine == "hybrid_engine")
+        description = examine_aloud(model, self.device, "this model", rl.rollout.engine)
         if algorithm.kl_coef and not rl.lora:
             frozen = self._copy(model).requires_grad_(False)
             self._frozen = self._engine(Policy(frozen, description, rl.fp32_head), deepspeed.config)
@@ -155,13 +156,13 @@ def with_adapter(config: Config, given: UserModel, with_reference: bool = False)
     return UserModel(lora.own_adapter(holder, model), model) if lora.adapted_modules(model) else given
 
 
-def examine_aloud(model: PreTrainedModel, device: torch.device, name: str, decodes: bool = False) -> ModelDescription:
+def examine_aloud(model: PreTrainedModel, device: torch.device, name: str, engine: str = "") -> ModelDescription:
     if model.device != device:  # it needs whole weights: for a moment on the device if they fit, else here
         place = device if 1.5 * sum(p.nbytes for p in model.parameters()) < free_bytes(device) else model.device
         model = replicate(model, stock_attention(model), lambda parameter: parameter.data.to(place)).to(place)
     description = examine(model)
     if not description.can_pack:
         check_causal(model)
-        what = "the 'hf' engine and unpacked batches" if decodes else "unpacked batches"
+        what = "the 'hf' engine and unpacked batches" if engine == HybridEngineRollout.name else "unpacked batches"
         logger.warning("Falling back to %s, which are slower, for %s: %s.", what, name, description.obstacle)
     return description

@@ -53,9 +53,8 @@ def plan_micro_batches(
     if 0 < len(groups) < ranks:  # better to repeat a prompt than to leave a rank idle
         max_rows = min(max_rows, -(-sum(map(len, groups)) // ranks))
     pieces = sorted((p for group in groups for p in _pieces(group, sequences, budget, max_rows)), reverse=True)
-    at_least = max(
-        1, sum(min(p.tokens, budget) for p in pieces) // budget, sum(len(p.rows) for p in pieces) // max_rows
-    )
+    by_tokens = sum(min(piece.tokens, budget) for piece in pieces) // budget
+    at_least = max(1, by_tokens, sum(len(piece.rows) for piece in pieces) // max_rows)
     count = at_least + -at_least % ranks
     while (batches := _fill(pieces, count, budget, max_rows)) is None:
         count += ranks * (1 + count // (16 * ranks))

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..algorithms import losses
+from ..output.logs import Metrics
 from .algorithm import Algorithm
 from .learner import Learner
 from .step_data import MicroBatch, StepData
@@ -30,7 +31,7 @@ class PolicyLoss:
         self._old = data.on_device(torch.zeros(data.actions) if old_logprobs is None else old_logprobs)
         self._is_real, self._is_current = data.on_device(torch.ones(data.actions)), data.on_device(data.is_current)
         self._sums = torch.zeros(1 + len(MEANS), 2, dtype=torch.float64, device=data.device)  # totals and counts
-        self._updates = 0
+        self.updates = 0  # that are done
 
     @torch.no_grad()
     def prepare(self, plans: list[list[MicroBatch]]) -> None:
@@ -50,21 +51,18 @@ class PolicyLoss:
         self._measure(actions, batch)
         return total
 
-    def note_update(self) -> None:
-        self._updates += 1
-
-    def metrics(self) -> dict[str, float]:
+    def metrics(self) -> Metrics:
         """Over all ranks."""
         dist.all_reduce(self._sums)
         (loss, _), *sums = self._sums.tolist()
         means = {name: total / count if count else math.nan for name, (total, count) in zip(MEANS, sums, strict=True)}
         if "reference_logprobs" not in self._known:
             del means["kl"]
-        return {"loss": loss / max(1, self._updates)} | means
+        return {"loss": loss / max(1, self.updates)} | means
 
     def _forward(self, batch: MicroBatch) -> losses.Actions:
         logprobs, entropy = self._policy.engine(batch.rows, self._data.device)
-        if not self._updates:
+        if not self.updates:
             self._old[batch.places] = logprobs.detach()
         own = {name: values[batch.places] for name, values in self._known.items()}
         own |= {"old_logprobs": self._old[batch.places], "sequence": batch.sequence, "entropy": entropy}

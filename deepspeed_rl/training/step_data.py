@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..algorithms.advantages import Rollouts, overlong_penalty
+from ..algorithms.losses import average_weights
 from ..config.algorithm import AlgorithmSettings
 from ..experience import Experience, episode_reward
 from ..model.description import ModelDescription
@@ -100,6 +101,21 @@ class StepData:
         """Each one's actions, as a mask."""
         size = self._limits.update_episodes
         return [self.episode // size == i for i in range(len(self.episodes) // size)]
+
+    def masks(self, rollouts: Rollouts) -> tuple[Tensor, Tensor]:
+        """The actions that count in the loss, and those of them that have a reward or a teacher."""
+        is_cut = torch.tensor([episode[-1].finish_reason == "length" for episode in self.episodes])
+        counts = ~(is_cut & rollouts.settings.mask_truncated)[self.episode]
+        is_rewarded = ~rollouts.rewards.isnan()[self.episode]
+        return counts, counts if rollouts.settings.advantage == "teacher" else counts & is_rewarded
+
+    def loss_weights(self, counts: Tensor, average: str, max_new_tokens: int) -> Tensor:
+        """An update's loss is a weighted sum, so it does not matter how its actions are dealt to batches and ranks."""
+        parts = [average_weights(self.episode[own], counts[own], average, max_new_tokens) for own in self.updates()]
+        return torch.cat(parts)
+
+    def groups_with(self, is_wanted: Tensor) -> int:
+        return len(self.groups[self.episode[is_wanted].unique_consecutive()].unique())
 
     def pack(self, is_wanted: Tensor, model: ModelDescription, with_current: bool = False) -> list[MicroBatch]:
         """This rank's share of the sequences that have one of these actions."""

@@ -13,8 +13,7 @@ from ..experience import Experience, Task
 from ..plugins import integration, is_import_path, load_object
 from .env_pool import EnvPool
 from .handle import ContextFull, ModelHandle
-from .observations import shorten
-from .workflow import Workflow
+from .workflow import Workflow, shorten
 
 BOXED = "{observation}\nPut your final answer in \\boxed{}."  # GEM's `rg:` tasks are graded so, and do not say it
 
@@ -59,7 +58,7 @@ class EnvWorkflow(Workflow):
         start = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
         messages, shortened = list(start), False
         async with self.pool.borrow(model.clock) as instance:
-            observation, info = _unpack(await self.pool.reset(instance, seed, model.clock), "reset", "(text, info)")
+            observation, info = _unpack(await self.pool.reset(instance, seed, model.clock), "reset")
             self._check_same_task(seed, observation)
             for turn in range(settings.max_turns):
                 text = shorten(observation, settings.max_observation_chars)
@@ -80,9 +79,7 @@ class EnvWorkflow(Workflow):
                     break
                 messages.append(reply.message if is_chat else {"content": reply.text + reply.eos})
                 result = await self.pool.step(instance, reply.text, model.clock)
-                observation, reward, *ended, info = _unpack(
-                    result, "step", "(text, reward, terminated, truncated, info)"
-                )
+                observation, reward, *ended, info = _unpack(result, "step")
                 rewards.append(reward)
                 if any(ended):
                     model.outgrew_context = False
@@ -101,7 +98,8 @@ class EnvWorkflow(Workflow):
         self._last_start = seed, observation
 
 
-def _unpack(result: Any, method: str, form: str) -> tuple[Any, ...]:
+def _unpack(result: Any, method: str) -> tuple[Any, ...]:
+    form = "(text, info)" if method == "reset" else "(text, reward, terminated, truncated, info)"
     if not isinstance(result, tuple | list) or len(result) != form.count(",") + 1:
         raise TypeError(f"The environment's {method} must return {form}; got {result!r:.120}")
     text, *rest = result

@@ -1,15 +1,16 @@
 """The model, as one run of a workflow sees it."""
 
 import asyncio
+import inspect
 import itertools
 import operator
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..config.rollout import SamplingConfig
 from ..data.chats import Message, ends_in_a_begun_turn, text_of
@@ -23,8 +24,6 @@ from ..runtime.call_thread import CallThread
 from ..seeds import derive_seed, turn_seed
 from .tool_calls import ToolCall, read_tool_calls
 from .transcript import Transcript
-
-T = TypeVar("T")
 
 LONG_PROMPT = 50_000  # characters
 
@@ -124,9 +123,8 @@ class ModelHandle:
     ) -> Reply:  # fmt: skip
         """`tools` are JSON schemas, in OpenAI's form. A last turn that someone began for the model is continued."""
         last = text_of(messages[-1].get("content")) if ends_in_a_begun_turn(messages) else None
-        is_wanted = self._template_args.get(
-            "continue_final_message", not self._template_args.get("add_generation_prompt")
-        )
+        options = self._template_args
+        is_wanted = options.get("continue_final_message", not options.get("add_generation_prompt"))
         if last is not None and is_wanted and last not in self._replies:
             self._begun.add((len(messages) - 1, last))
         reply = await self.answer(await self.prepare(messages, tools), self.narrowed(max_new_tokens, stop))
@@ -172,9 +170,8 @@ class ModelHandle:
         """A call may end a reply earlier than the config does, but not change how tokens are drawn."""
         sampling = self.model.sampling
         limit = sampling.max_new_tokens if max_new_tokens is None else min(sampling.max_new_tokens, max_new_tokens)
-        return replace(
-            sampling, max_new_tokens=limit, stop=[*sampling.stop, *([stop] if isinstance(stop, str) else stop)]
-        )
+        stops = [stop] if isinstance(stop, str) else stop
+        return replace(sampling, max_new_tokens=limit, stop=[*sampling.stop, *stops])
 
     async def prepare(self, prompt: Any, tools: list[Message] | None = None) -> PreparedPrompt:
         """From a text, tokens or a chat. A long one is worked on in a thread."""
@@ -224,10 +221,8 @@ class ModelHandle:
             self.outgrew_context = True
             raise ContextFull(f"The prompt has {len(ids)} tokens, and the context holds {service.max_tokens}.")
         limit = min(sampling.max_new_tokens, service.max_tokens - len(ids))
-        turn = replace(
-            sampling, max_new_tokens=limit, min_new_tokens=min(sampling.min_new_tokens, limit), n_samples_per_prompt=1,
-            seed=turn_seed(self.seed, next(self._calls)),
-        )  # fmt: skip
+        turn = replace(sampling, max_new_tokens=limit, min_new_tokens=min(sampling.min_new_tokens, limit))
+        turn.n_samples_per_prompt, turn.seed = 1, turn_seed(self.seed, next(self._calls))
         completion: Completion = await self._wait(lambda: service.generate(ids, turn, watcher))
         self.outgrew_context = completion.finish_reason == "length" and limit < sampling.max_new_tokens
         with self._lock:
@@ -287,26 +282,16 @@ class SyncModelHandle:
         self._handle, self._loop = handle, loop
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._handle, name)
+        if not inspect.iscoroutinefunction(value := getattr(self._handle, name)):
+            return value
+        return lambda *args, **kwargs: asyncio.run_coroutine_threadsafe(value(*args, **kwargs), self._loop).result()
 
     @property
     def repeats(self) -> list["SyncModelHandle"]:
         return [SyncModelHandle(handle, self._loop) for handle in self._handle.repeats]
-
-    def generate(self, prompt: str | Sequence[int], **options: Any) -> Reply:
-        return self._run(self._handle.generate(prompt, **options))
-
-    def chat(self, messages: list[Message], **options: Any) -> Reply:
-        return self._run(self._handle.chat(messages, **options))
-
-    def logprobs(self, tokens: str | Sequence[int]) -> list[float]:
-        return self._run(self._handle.logprobs(tokens))
 
     def openai_client(self) -> Any:
         return self._handle._clients.policy(self._handle, is_async=False)
 
     def auxiliary(self, name: str) -> Any:
         return self._handle._clients.auxiliary(name, self._handle, is_async=False)
-
-    def _run(self, call: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(call, self._loop).result()

@@ -33,10 +33,8 @@ class Instances:
         """An instance that lives for one task has no state of its own, but may give that of its class."""
         if getattr(self.kind, "resettable", False) and self._kept:
             # One that is in use may be waiting for the model in its thread.
-            threads = (each[1] if each in self._spare else CallThread() for each in self._kept)
-            return [
-                await thread.call(each[0].state_dict) for each, thread in list(zip(self._kept, threads, strict=True))
-            ]
+            pairs = [each if each in self._spare else (each[0], CallThread()) for each in self._kept]
+            return [await thread.call(workflow.state_dict) for workflow, thread in pairs]
         workflow, thread = instance = await self._make()
         self.give_back(instance, is_sound=False)
         return [await thread.call(workflow.state_dict)]

@@ -27,9 +27,8 @@ from .environment import EnvWorkflow
 from .handle import Clock, ContextFull, Model, ModelHandle, SyncModelHandle
 from .instances import Instances
 from .results import Result, Status, as_episode, mean_metrics
-from .single_turn import is_single_turn, sample_group
+from .single_turn import SingleTurn, is_single_turn, sample_group
 from .tools import ToolUse
-from .workflow import SingleTurn
 
 logger = logging.getLogger(__name__)
 
@@ -236,11 +235,8 @@ class WorkflowRunner:
             raise ValueError(
                 f"A repeatable workflow returns one episode a repeat, here {len(runs)}; got {results!r:.80}"
             )
-        ids = (ExperienceId(task.batch_id, task.task_id, run) for run in runs)
-        return [
-            as_episode(result, run_id, version, model.sampling.temperature)
-            for result, run_id in zip(results, ids, strict=True)
-        ]
+        episodes = zip(results, (ExperienceId(task.batch_id, task.task_id, run) for run in runs), strict=True)
+        return [as_episode(result, run_id, version, model.sampling.temperature) for result, run_id in episodes]
 
     async def _within_timeout(self, work: "asyncio.Future[Any]", clock: Clock) -> None:
         lost = self._users.lost_seconds

@@ -6,8 +6,9 @@ from dataclasses import replace
 from ..experience import Experience, ExperienceId, Task
 from ..runtime.threads import all_results
 from ..seeds import episode_seed, turn_seed
-from .handle import Model
+from .handle import Model, ModelHandle
 from .transcript import experience_of
+from .workflow import Workflow
 
 
 def is_single_turn(task: Task, model: Model) -> bool:
@@ -21,3 +22,14 @@ async def sample_group(task: Task, model: Model, runs: range) -> list[list[Exper
     completions = await all_results([model.service.generate(task.prompt_ids, sampling) for sampling in samplings])
     ids = (ExperienceId(task.batch_id, task.task_id, run) for run in runs)
     return [[experience_of(*pair, turns=1.0, truncated=0.0)] for pair in zip(completions, ids, strict=True)]
+
+
+class SingleTurn(Workflow):
+    """For a prompt that has no tokens yet, or that leaves less room than max_new_tokens."""
+
+    async def run(self, task: Task, model: ModelHandle) -> list[Experience]:
+        if task.prompt_ids:
+            await model.take_turn(task.prompt_ids, model.narrowed(None, ()))
+        else:
+            await (model.generate(task.prompt) if isinstance(task.prompt, str) else model.chat(task.prompt))
+        return model.experiences()

@@ -11,9 +11,9 @@ from typing import Any
 from ..config.settings import Settings
 from ..config.tasks import EnvSettings, TaskSettings
 from ..data.columns import listed
-from ..data.locate import Data, read_rows
+from ..data.locate import Data, header_names, read_rows
 from ..data.order import row_at
-from ..data.tasks import TaskTable, header_names
+from ..data.tasks import TaskTable
 from ..errors import InputError, warn_once
 from ..experience import Task
 from ..model.limits import ModelLimits
@@ -71,9 +71,8 @@ class Source:
         if eval_data is None:  # with it, the source can at least be evaluated
             self.check_trainable()
         rl, split = context.rl, settings.data.eval_split
-        self.table = self._load(
-            data, f"{key}.data.train" if given.data is None else "data", settings.data.train_split, "sampling"
-        )
+        train_key = f"{key}.data.train" if given.data is None else "data"
+        self.table = self._load(data, train_key, settings.data.train_split, "sampling")
         is_several = isinstance(eval_data, Mapping) and (given.eval_data is None or split not in eval_data)
         eval_key = f"{key}.data.eval" if given.eval_data is None else "eval_data"
         held_out = {
@@ -147,12 +146,9 @@ class Source:
         sampling = sampling if rl.eval.sampling.max_new_tokens else "sampling"
         new = (rl.sampling if sampling == "sampling" else rl.eval_sampling).max_new_tokens
         cache, longest = rl.rollout.kv_cache_tokens, settings.max_prompt_tokens
-        window = context.limits.context
+        window, new_key = context.limits.context, f"rl.{sampling}.max_new_tokens"
         limits = [
-            (
-                window - new,
-                f"+ {new} new ones exceed the model's context of {window}. Lower rl.{sampling}.max_new_tokens",
-            ),
+            (window - new, f"+ {new} new ones exceed the model's context of {window}. Lower {new_key}"),
             (cache and cache + 1 - new, f"+ {new} new ones exceed the KV cache. Raise rl.rollout.kv_cache_tokens"),
             (longest, f"exceed data.max_prompt_tokens, {longest}. Raise it"),
         ]

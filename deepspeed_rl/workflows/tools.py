@@ -13,9 +13,8 @@ from ..errors import InputError, first_line, suggest
 from ..experience import Experience, Task
 from ..runtime.call_thread import CallThread
 from .handle import ContextFull, ModelHandle
-from .observations import shorten
 from .tool_calls import ToolCall
-from .workflow import Workflow
+from .workflow import Workflow, shorten
 
 
 class Tool:

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from ..experience import Experience, Task
-from .handle import ModelHandle
+from ..experience import Task
+
+GAP = "\n[...]\n"
 
 
 class Workflow(ABC):
@@ -21,10 +22,10 @@ class Workflow(ABC):
         """Prepares a used instance for its next task."""
 
 
-class SingleTurn(Workflow):
-    async def run(self, task: Task, model: ModelHandle) -> list[Experience]:
-        if task.prompt_ids:
-            await model.take_turn(task.prompt_ids, model.narrowed(None, ()))
-        else:
-            await (model.generate(task.prompt) if isinstance(task.prompt, str) else model.chat(task.prompt))
-        return model.experiences()
+def shorten(text: str, limit: int) -> str:
+    """Keeps both ends of an observation: a task tends to stand at the start, and a result at the end."""
+    text = text.encode(errors="replace").decode()  # tokenizers refuse half of a surrogate pair
+    if len(text) <= limit:
+        return text
+    half = (limit - len(GAP)) // 2
+    return text[:half] + GAP + text[-half:] if half > 0 else text[:limit]

@@ -39,13 +39,8 @@ class Clients:
             raise InputError(f"There is no auxiliary model {name!r}. {hint}")
         model = self._auxiliary_models[name]
         if isinstance(model, AuxiliarySettings):
-            return self._client(
-                model.model,
-                is_async,
-                is_local=False,
-                base_url=model.base_url,
-                api_key=api_key(model.api_key_env, model.base_url) or "none",
-            )
+            key = api_key(model.api_key_env, model.base_url) or "none"
+            return self._client(model.model, is_async, is_local=False, base_url=model.base_url, api_key=key)
         return self._local(self.endpoint.key_of(handle, name, lambda: self._guest(model, name, handle)), name, is_async)
 
     def forget(self, handle: ModelHandle) -> None:

@@ -101,9 +101,7 @@ class Endpoint:
 
         return handle
 
-    async def _stream(
-        self, request: web.Request, call: ApiRequest, model: ModelHandle, is_policy: bool
-    ) -> web.StreamResponse:
+    async def _stream(self, request: web.Request, call: ApiRequest, model: ModelHandle, is_policy: bool) -> Any:
         loop, response = asyncio.get_running_loop(), web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         progress: asyncio.Queue[tuple[int, list[int]] | None] = asyncio.Queue()
 

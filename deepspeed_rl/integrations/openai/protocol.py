@@ -135,10 +135,8 @@ class _ChatMessage(BaseModel):
 
     def for_template(self) -> Json:
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
-        message: Json = self.model_dump(exclude_none=True) | {
-            "role": self.role.replace("developer", "system"),
-            "content": text,
-        }
+        message = self.model_dump(exclude_none=True)
+        message |= {"role": self.role.replace("developer", "system"), "content": text}
         for call in message.get("tool_calls", ()):
             with contextlib.suppress(TypeError, ValueError):  # templates expect an object
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 from ...config.rollout import SamplingConfig
 from ...experience import Task
-from ...rewards.reward import Reward
+from ...rewards.reward import scorers_of
 from ...rollout.base import Completion
-from ...rollout.server import Watcher
 from ...runtime.threads import settle
 from ...workflows.results import Status
 from ...workflows.runner import WorkflowRunner
@@ -32,9 +31,7 @@ class _RelayedModel:
         self._relay, self._name, self.tokenizer, self.max_tokens = relay, name, tokenizer, max_tokens
         self.version, self.is_serving = 0, False
 
-    def generate(
-        self, prompt_ids: Sequence[int], sampling: SamplingConfig, watcher: Watcher | None = None
-    ) -> "Future[Completion]":
+    def generate(self, prompt_ids: Sequence[int], sampling: SamplingConfig, watcher: Any = None) -> Future[Completion]:
         return self._relay._ask(self._name, "generate", prompt_ids, sampling)
 
     def logprobs(self, tokens: Sequence[int], temperature: float) -> "Future[list[float]]":
@@ -50,11 +47,11 @@ class Relay:
     def __init__(self, models: dict[str | None, tuple[Any, int]], shared: list[Any], options: dict[str, Any]) -> None:
         relayed = {name: _RelayedModel(self, name, *model) for name, model in models.items()}
         self._policy, self._shared = relayed.pop(None), shared
-        self._runner = WorkflowRunner(
-            self._policy, **options | {"auxiliary_models": options["auxiliary_models"] | relayed}
-        )
-        for reward in self._rewards():
-            reward.start()
+        options["auxiliary_models"] |= relayed
+        self._runner = WorkflowRunner(self._policy, **options)
+        self._scorers = scorers_of(shared)
+        for scorer in self._scorers:
+            scorer.start()
         self._ids, self._waiting = itertools.count(), dict[int, Future[Any]]()
         self._calls: asyncio.Queue[RelayedCall] = asyncio.Queue()
 
@@ -82,11 +79,8 @@ class Relay:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._runner.close)
-        for reward in self._rewards():
-            reward.close()
-
-    def _rewards(self) -> list[Reward]:
-        return [each for each in self._shared if isinstance(each, Reward)]
+        for scorer in self._scorers:
+            scorer.close()
 
     def _ask(self, model: str | None, method: str, *arguments: Any) -> "Future[Any]":
         call = RelayedCall(next(self._ids), model, method, arguments)

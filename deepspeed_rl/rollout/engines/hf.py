@@ -75,15 +75,12 @@ class HFRollout(LocalEngine):
 
     name = "hf"
 
-    def _attention(self) -> str:
-        return stock_attention(self._source)
-
     def _build(self, twin: Twin) -> None:
         twin.model.generation_config = GenerationConfig()  # the model's own would add penalties and filters
         check_causal(twin.model)
         self._description = describe(twin.model)
         with exact_products():
-            probe = in_fp32(twin.model, self._attention()) or twin.model
+            probe = in_fp32(twin.model, stock_attention(twin.model)) or twin.model
             self._can_pad, self._generate = _generate_is_right(probe, [[7] * 9]), _generate
             can_generate = self._can_pad or _generate_is_right(probe, [])
         if not can_generate:

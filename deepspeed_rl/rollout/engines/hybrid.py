@@ -18,9 +18,7 @@ class HybridEngineRollout(LocalEngine):
     """Raises `UnsupportedModel` where packed attention would not give the plain forward's logits."""
 
     name = "hybrid_engine"
-
-    def _attention(self) -> str:
-        return PACKED
+    _attention = PACKED
 
     def _build(self, twin: Twin) -> None:
         config, self._description = self.config, description_of(twin.model)

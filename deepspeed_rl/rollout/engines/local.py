@@ -10,6 +10,7 @@ import torch
 
 from ...config.rollout import RolloutConfig
 from ...model import zero
+from ...model.attention import stock_attention
 from ...model.description import ModelDescription
 from ...model.forward import use_fp32_head
 from ...model.limits import ModelLimits
@@ -34,6 +35,7 @@ def decoding(device: torch.device) -> Iterator[None]:
 class LocalEngine(StreamingEngine):
     """`engine` is a DeepSpeed engine or a plain transformers model. Under ZeRO-3, all ranks build it together."""
 
+    _attention: str | None = None  # of the twin. None: transformers' own
     _description: ModelDescription  # set by `_build`
 
     def __init__(self, engine: Any, tokenizer: Any, cfg: RolloutConfig | None = None) -> None:
@@ -44,10 +46,6 @@ class LocalEngine(StreamingEngine):
         self._sleep()
 
     @abstractmethod
-    def _attention(self) -> str:
-        """The name of the twin's attention function."""
-
-    @abstractmethod
     def _build(self, twin: Twin) -> None:
         """Prepares a new twin, whose weights are gathered."""
 
@@ -55,7 +53,7 @@ class LocalEngine(StreamingEngine):
         twin = self._twin
         with decoding(self._source.device):
             if twin is None or twin.is_stale():
-                self._twin, twin = None, Twin(self._source, self._attention())
+                self._twin, twin = None, Twin(self._source, self._attention or stock_attention(self._source))
             try:
                 twin.gather()
                 if self._twin is None:

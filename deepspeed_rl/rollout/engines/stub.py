@@ -40,9 +40,8 @@ class StubRollout(StreamingEngine):
             vocabulary = Vocabulary(tokenizer)
             self._reply_to = lambda prompt: replies(vocabulary.text(prompt, special_tokens=True))
         elif isinstance(replies, Sequence) and (replies or isinstance(replies, str)):
-            turns: Any = itertools.cycle(
-                [replies] if isinstance(replies, str) or isinstance(replies[0], int) else replies
-            )
+            is_one = isinstance(replies, str) or isinstance(replies[0], int)
+            turns: Any = itertools.cycle([replies] if is_one else replies)
             self._reply_to = lambda _: next(turns)
         else:
             raise ValueError(f"replies must be a text, a list of texts or a function; got {replies!r:.80}")

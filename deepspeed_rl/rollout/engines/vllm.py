@@ -46,10 +46,8 @@ class VLLMRollout(StreamingEngine):
     ) -> None:  # fmt: skip
         if model is None and (isinstance(engine, str | os.PathLike) or hasattr(engine, "collective_rpc")):
             engine, model = None, engine
-        self._vllm, self._source = (
-            import_extra("vllm", "vllm", "The vllm engine"),
-            None if engine is None else language_model(engine),
-        )
+        self._vllm = import_extra("vllm", "vllm", "The vllm engine")
+        self._source = None if engine is None else language_model(engine)
         if (self._source and adapted_modules(self._source)) or getattr(cfg, "fp32_head", False):
             raise InputError("The vllm engine works with neither LoRA nor fp32_head. Use the hybrid engine.")
         model = model or (self._source and self._source.config.name_or_path)
