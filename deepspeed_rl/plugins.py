@@ -54,7 +54,8 @@ def load_object(spec: str, folder: Path, key: str) -> Any:
     where, _, name = spec.rpartition(":")
     if not where or not name:
         raise InputError(f"{key}: write 'file.py:name' or 'package.module:name'; got {spec!r}.")
-    module = _run_file(find_file(where, folder, key).resolve()) if where.endswith(".py") else _import(where, key)
+    path = find_file(where, folder, key).resolve() if where.endswith(".py") else None
+    module = _run_file(path, path.read_bytes()) if path else _import(where, key)
     if not hasattr(module, name):
         known = [n for n, value in vars(module).items() if callable(value) and not n.startswith("_")]
         raise InputError(f"{key}: {where} has no {name!r}. {suggest(name, known) if known else 'Define it there.'}")
@@ -86,11 +87,6 @@ def _import(name: str, key: str) -> ModuleType:
         raise InputError(f"{key}: there is no module {name!r}. Install it, or name a file as 'file.py:name'.") from None
 
 
-def _run_file(path: Path) -> ModuleType:
-    """Once, as an import would: tools and a reward from one file share its globals."""
-    return _run_source(path, path.read_bytes())
-
-
 @functools.cache
 def _stub_folder() -> Path:
     """On the path, with a module for each of the users' files, so that other processes can import those by name."""
@@ -101,7 +97,8 @@ def _stub_folder() -> Path:
 
 
 @functools.cache
-def _run_source(path: Path, _source: bytes) -> ModuleType:
+def _run_file(path: Path, _source: bytes) -> ModuleType:
+    """Once, as an import would: tools and a reward from one file share its globals."""
     stem = path.stem.replace(".", "_")
     name = f"{stem}_{derive_seed(str(path)):x}"  # a user's math.py must not replace Python's
     if str(path.parent) not in sys.path:

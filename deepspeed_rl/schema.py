@@ -1,4 +1,5 @@
-from .config.schema import write_files
+from .config.schema import files
 
 if __name__ == "__main__":
-    write_files()
+    for path, text in files().items():
+        path.write_text(text)

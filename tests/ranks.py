@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import tiny
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -137,3 +138,10 @@ def outcome(config):
         "samples": tiny.read_lines(folder / "samples.jsonl"),
         "weights": hashlib.sha256(weights.read_bytes()).hexdigest(),
     }
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -7,7 +7,7 @@ import plain_grpo
 import pytest
 import tiny
 import torch
-from test_resume import crash, lasting
+from runs import crash, lasting
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
 from deepspeed_rl.model.arena import Arena

@@ -131,9 +131,6 @@ class Checkpointer:
         readers = {int(each.stem): functools.partial(saved_groups.read, each, temperature) for each in groups}
         self._collector.restore(manifest["tasks"], readers)
         self._collector.engine.sync_weights(checkpoint.step)
-        states = pickle.loads((path / "random.pkl").read_bytes())
-        users.restore(states[dist.get_rank() % len(states)])
-        if dist.get_rank() < len(states):
-            users.restore_generators(states[dist.get_rank()])
+        users.restore(pickle.loads((path / "random.pkl").read_bytes()), dist.get_rank())
         self.step = checkpoint.step
         logger.info("Resumed after step %d, from %s", checkpoint.step, path)

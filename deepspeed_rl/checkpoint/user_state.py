@@ -41,7 +41,9 @@ class UserState:
                 warn_once(f"The state of {name} cannot be saved, so a resumed run will lack it: {first_line(error)}")
         return state
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, states: list[dict[str, Any]], rank: int) -> None:
+        """On more ranks than before, the objects' states are dealt round again, and new ranks keep their generators."""
+        state = states[rank % len(states)]
         objects = state.get("objects", {})  # format 1 has none
         for name, (_, read, load) in self._keepers.items():
             if name in objects:
@@ -50,8 +52,8 @@ class UserState:
                 warn_once(f"The checkpoint has no state of {name}, which starts anew.")
         for name in objects.keys() - self._keepers.keys():
             warn_once(f"The checkpoint has the state of {name}, which this run lacks.")
-
-    def restore_generators(self, state: dict[str, Any]) -> None:
+        if rank >= len(states):
+            return
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(torch.tensor(list(state["cpu"]), dtype=torch.uint8))

@@ -13,6 +13,7 @@ from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP1
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from ..errors import InputError, first_line, suggest, warn_once
+from ..plugins import import_extra
 from ..runtime.devices import is_bf16_gpu
 from .auto_values import DEFAULT_LR, fill_auto_values
 from .reading import Config, check_keys
@@ -95,6 +96,9 @@ def _resolve(
     _resolve_optimizer(config, device)
     _check_scheduler(config)
     _check_with_deepspeed(config)
+    for name in "tensorboard", "wandb":
+        if config.get(name, {}).get("enabled"):
+            import_extra(name, name, f"The block {name!r}")
     return config, update_size, micro_batch_size
 
 

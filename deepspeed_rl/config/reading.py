@@ -70,15 +70,16 @@ def check_keys(block: Iterable[str], known: Iterable[str], prefix: str) -> None:
 
 def _message(error: Any) -> str:
     """pydantic's error, with the key as users write it."""
-    path = [part for part in map(str, error["loc"]) if not re.search(r"\[|Settings$|^str$", part)]  # a union's options
-    key, got = ".".join(["rl", *path]), json.dumps(error["input"])
-    known = _fields_at(path[:-1])
+    *above, last = ["rl", *map(str, error["loc"])]
+    path = [part for part in (*above, last) if not re.search(r"\[|Settings$|^str$", part)]  # a union's options
+    key, got = ".".join(path), json.dumps(error["input"])
     if error["type"] == UNKNOWN_KEY:
-        return f"Unknown config key {key!r}. {suggest(str(error['loc'][-1]), known)}"
+        key = key if path[-1] == last else f"{key}.{last}"
+        return f"Unknown config key {key!r}. {suggest(last, _fields_at(above))}"
     if error["type"] == "dataclass_type":
         return f"{key} must be an object, with keys among: {', '.join(_fields_at(path))}. Got {got}."
     if error["type"].startswith(("greater_than", "less_than")):
-        limits = known[path[-1]].metadata
+        limits = _fields_at(above)[last].metadata
         form = "lie in [{ge:g}, {le:g}]" if "le" in limits else "be at least {ge}" if "ge" in limits else "be above 0"
         return f"{key} must {form.format(**limits)}; got {got}."
     problem = error.get("ctx", {}).get("error") or f"{error['msg'].lower()}; got {got}"

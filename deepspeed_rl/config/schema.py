@@ -73,8 +73,3 @@ def reference() -> str:
 def files() -> dict[Path, str]:
     root = Path(__file__).parents[2]
     return {root / "ds.schema.json": json.dumps(json_schema(), indent=1) + "\n", root / "docs/config.md": reference()}
-
-
-def write_files() -> None:
-    for path, text in files().items():
-        path.write_text(text)

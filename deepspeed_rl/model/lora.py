@@ -157,11 +157,6 @@ def _wrap_in_place(model: PreTrainedModel) -> Any:
     return wrapper
 
 
-def embedding_option(wrapper: Any) -> bool | str:
-    """An adapter holds the embeddings where it came with them, as after adding tokens. Of a user's, peft decides."""
-    return vars(wrapper).get("saves_embeddings", "auto")
-
-
 def adapter_fingerprint(model: nn.Module) -> str | None:
     """None for an adapter that changes nothing yet, whatever its random half is."""
     halves = (p for name, p in model.named_parameters() if ".lora_B." in name or ".lora_embedding_A." in name)

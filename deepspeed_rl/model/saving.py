@@ -17,7 +17,6 @@ from transformers.utils import cached_file
 from ..errors import first_line, warn_once
 from .attention import stock_attention
 from .loading import UserModel
-from .lora import embedding_option
 from .twin import Twin, language_model, replicate
 
 # What loaders need, and neither the model nor the tokenizer saves: a processor's settings, and a model's own code.
@@ -47,8 +46,9 @@ def save_model(holder: Any, tokenizer: Any, folder: Path, original: str | None) 
     generation_config, model.generation_config = model.generation_config, type(model.generation_config)()
     if holder is model:
         model.save_pretrained(folder)
-    else:
-        holder.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=embedding_option(holder))
+    else:  # an adapter holds the embeddings where it came with them. Of a user's, peft decides
+        embeddings = vars(holder).get("saves_embeddings", "auto")
+        holder.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=embeddings)
     generation_config.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
     if source := _original_folder(model, original or model.config.name_or_path):

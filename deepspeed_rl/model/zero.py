@@ -1,4 +1,4 @@
-"""The one file that knows DeepSpeed's private attributes."""
+"""ZeRO's shards and switches, through DeepSpeed's private attributes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -11,13 +11,6 @@ from deepspeed.monitor.config import get_monitor_config
 from deepspeed.monitor.monitor import MonitorMaster
 
 from ..config.deepspeed_part import MONITOR_BLOCKS
-from ..plugins import import_extra
-
-
-def check_monitors(config: Mapping[str, Any]) -> None:
-    for name in "tensorboard", "wandb":
-        if config.get(name, {}).get("enabled"):
-            import_extra(name, name, f"The block {name!r}")
 
 
 class Monitors:

@@ -56,7 +56,7 @@ def evaluate(job: Job, name: int | str | None, callbacks: Callbacks, watch: Watc
             with_adapter(job.config, UserModel(holder, model))
         policy = replicate(model.to(job.start.device), stock_attention(model))
         remember(policy, examine_aloud(model, job.start.device, "this model", rl.rollout.engine))
-        collector, _ = start_generation(job, policy, rl.rollout, watch, stack)
+        collector = start_generation(job, policy, rl.rollout, watch, stack)
     groups, state.metrics = collector.evaluate()
     callbacks.call("on_evaluation", state)
     if state.rank == 0:

@@ -32,10 +32,8 @@ def launch_rewards(job: Job, stack: ExitStack) -> None:
         scorer.launch()
 
 
-def start_generation(
-    job: Job, policy: Any, config: RolloutConfig, watch: Watch, stack: ExitStack
-) -> tuple[Collector, Any]:
-    """`policy` is an examined model, or DeepSpeed's engine around one. Also returns the runner."""
+def start_generation(job: Job, policy: Any, config: RolloutConfig, watch: Watch, stack: ExitStack) -> Collector:
+    """`policy` is an examined model, or DeepSpeed's engine around one. `stack` closes what is started."""
     rl, tokenizer, device = job.config.rl, job.start.tokenizer, job.start.device
     falls_back = job.engine_class is HybridEngineRollout and not description_of(language_model(policy)).can_decode
     ranks.meet()
@@ -63,4 +61,4 @@ def start_generation(
     else:
         runner = WorkflowRunner(server, **options)
     stack.callback(runner.close)
-    return Collector(rl, job.sources, server, runner, watch), runner
+    return Collector(rl, job.sources, server, runner, watch)

@@ -19,7 +19,6 @@ from ..model.memory_plan import MemoryPlan
 from ..model.twin import language_model
 from ..model.vocabulary import Vocabulary
 from ..output.folder import RunFolder
-from ..output.monitors import check_monitors
 from ..plugins import api_key, integration
 from ..rewards.reward import RewardContext, entries_of, name_of, scorers_of
 from ..rewards.scorer import Scorer
@@ -120,7 +119,6 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
 
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", 1024)
     deepspeed = resolve_deepspeed(config, ranks.world_size(), device, hidden_size)
-    check_monitors(deepspeed.config)
     for key, companion in ("teacher", rl.algorithm.teacher), ("critic.model", rl.algorithm.critic.model):
         if companion:
             limits = _shared_limits(f"rl.algorithm.{key}", config.model_path(companion), limits, tokenizer)

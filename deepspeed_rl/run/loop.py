@@ -81,10 +81,10 @@ class Loop:
             models = Models(job.config, job.start, deepspeed, plan, is_resumed=progress.start_weights is not None)
             check_weights(progress, models, folder.path)
             rollout = replace(rl.rollout, kv_cache_tokens=plan.kv_tokens) if rl.memory_limit_gb else rl.rollout
-            collector, runner = start_generation(job, models.policy.engine, rollout, watch, stack)
+            collector = start_generation(job, models.policy.engine, rollout, watch, stack)
             limits = BatchLimits(device, deepspeed.update_size, plan.token_budget, deepspeed.micro_batch_size)
             self._step = Step(collector, models, job.algorithm, limits, callbacks)
-            self._users = UserState(callbacks.objects, job.sources, runner, device)
+            self._users = UserState(callbacks.objects, job.sources, collector.runner, device)
             self._checkpointer = Checkpointer(rl, job.identity, job.checkpoints, self._step, watch)
             if progress.checkpoint:
                 self._resume(progress.checkpoint, progress.history)

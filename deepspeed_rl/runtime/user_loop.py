@@ -72,20 +72,16 @@ class UserLoop:
 
     def __init__(self, limit: float | None) -> None:
         self._limit, self._lost_earlier = limit, 0.0
-        self._current: _WatchedLoop | None = None
-
-    @property
-    def is_used(self) -> bool:
-        return self._current is not None
+        self.current: _WatchedLoop | None = None
 
     @property
     def lost_seconds(self) -> float:
         """For which it has been blocked so far. Those who only waited meanwhile are not to blame for them."""
-        return self._lost_earlier + (self._current.lost_seconds if self._current else 0.0)
+        return self._lost_earlier + (self.current.lost_seconds if self.current else 0.0)
 
     async def call(self, start: Callable[[], Awaitable[Any]], limit: float | None = None) -> Any:
         """Raises `Blocked`. A call that had not begun when its loop was given up runs in the next."""
-        loop = self._current = self._current or _WatchedLoop()
+        loop = self.current = self.current or _WatchedLoop()
         limit, has_begun = limit or self._limit, threading.Event()
 
         async def run() -> tuple[Any, BaseException | None]:
@@ -111,7 +107,7 @@ class UserLoop:
                 if outcome.done():  # cancelled before it began
                     break
                 if limit and loop.blocked_for > limit and loop.running_call() in (has_begun, None):
-                    self._lost_earlier, self._current = self.lost_seconds, None
+                    self._lost_earlier, self.current = self.lost_seconds, None
                     loop.give_up()
                     raise Blocked(loop.stuck_at or "", is_own=True)
         finally:
@@ -121,13 +117,9 @@ class UserLoop:
             raise error
         return result
 
-    def wait_until_idle(self, seconds: float) -> None:
-        if loop := self._current:
-            loop.wait_until_idle(seconds)
-
     def close(self) -> None:
-        if self._current:
-            self._current.close(wait=not self._current.blocked_for)
+        if self.current:
+            self.current.close(wait=not self.current.blocked_for)
 
 
 current_user_loop: ContextVar[UserLoop | None] = ContextVar("current_user_loop", default=None)

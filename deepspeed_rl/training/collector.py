@@ -45,7 +45,7 @@ class Collector:
     """All ranks call its methods together, and get the same groups."""
 
     def __init__(self, rl: Settings, sources: list[Source], server: EngineServer, runner: Any, watch: Watch) -> None:
-        self._rl, self._sources, self._server, self._runner, self._watch = rl, sources, server, runner, watch
+        self._rl, self._sources, self._server, self.runner, self._watch = rl, sources, server, runner, watch
         self.engine = server.engine
         self._stream = TaskStream(sources, rl.seed, rl.prompts_per_step)
         self.admissions = Admissions(rl.prompts_per_step, rl.max_staleness, rl.steps)
@@ -173,14 +173,14 @@ class Collector:
     def _start(self, index: int, source: int, task: Task, samples: int) -> _Slot:
         if index % self._players != self._rank:
             return _Slot(source, task, None)
-        future = self._runner.submit(task, samples, gate=self._gate)
+        future = self.runner.submit(task, samples, gate=self._gate)
         future.add_done_callback(self._server.notify)
         return _Slot(source, task, future)
 
     def _finish(self, slots: list[_Slot]) -> list[Group]:
         """Waits for these groups, wherever they are played, scores them, and gives them to all ranks."""
         futures = {i: slot.future for i, slot in enumerate(slots) if slot.future}
-        self._runner.catch_up()
+        self.runner.catch_up()
         mine: dict[int, Group] = {}
         for i, future in futures.items():
             self._serve(future.done)

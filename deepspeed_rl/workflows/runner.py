@@ -109,7 +109,7 @@ class WorkflowRunner:
 
     def catch_up(self) -> None:
         """Lets submitted tasks reach their first call, so that they start in one batch, the same in every run."""
-        for loop in self._thread, self._users, self._thread:
+        for loop in filter(None, (self._thread, self._users.current, self._thread)):
             loop.wait_until_idle(CATCH_UP_SECONDS)
 
     def state_keeper(self, workflow: Any, arguments: dict[str, Any]) -> tuple[Any, Any] | None:
@@ -157,7 +157,7 @@ class WorkflowRunner:
                 task.cancel()
             await asyncio.wait(running, timeout=CLOSING_SECONDS)
         current_user_loop.set(self._users)
-        if self._users.is_used:
+        if self._users.current:
             await asyncio.wait([asyncio.ensure_future(self._users.call(self._clients.close_async_clients))], timeout=1)
         await asyncio.gather(*(env.close() for env in self._environments))
 

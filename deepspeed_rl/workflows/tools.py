@@ -24,7 +24,8 @@ class Tool:
         self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
         description, arguments, _ = parse_google_format_docstring(inspect.getdoc(function) or "")
         try:
-            parameters = self._arguments().model_json_schema()
+            self._checker = self._arguments()
+            parameters = self._checker.model_json_schema()
         except (TypeError, ValueError, NameError, pydantic.PydanticUserError) as error:
             raise InputError(f"The tool {self.name} needs parameters that JSON can hold: {first_line(error)}") from None
         del parameters["title"], parameters["additionalProperties"]
@@ -33,7 +34,6 @@ class Tool:
             schema |= {"description": arguments[name]} if name in (arguments or {}) else {}
         function_schema = {"name": self.name, "description": description or "", "parameters": parameters}
         self.schema = {"type": "function", "function": function_schema}
-        self._checker = self._arguments()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tool, (self.function,)

@@ -15,7 +15,8 @@ import ranks
 import tiny
 import torch
 import user_code
-from test_resume import beside, lasting, varied
+from ranks import is_gone
+from runs import beside, lasting, varied
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.errors import InputError
@@ -32,13 +33,6 @@ def gated(project, tmp_path, **arguments):
 
 def children(tmp_path):
     return [int(path.suffix[1:]) for path in tmp_path.glob("closed.*")]
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def saved_steps(config):

@@ -1,6 +1,5 @@
 """A run that is cut short and resumed, against one that is not."""
 
-import copy
 import json
 import os
 import random
@@ -16,50 +15,13 @@ import ranks
 import tiny
 import torch
 import user_code
+from runs import ADAM, B, Crash, beside, crash, lasting, unruly, varied
 from safetensors.torch import load_file
 from transformers import set_seed
 
 from deepspeed_rl import Callback, Trainer
 
 KILLS = int(os.environ.get("KILLS", 2))  # the long form: KILLS=5
-ADAM = {"type": "AdamW", "params": {"lr": 3e-3, "weight_decay": 0.1}}
-
-
-def lasting(project, folder, stage, steps=8, optimizer=ADAM, **rl):
-    """Several passes over seven rows, with state in the optimizer and the scheduler."""
-    config = tiny.config(project, folder) | {"optimizer": copy.deepcopy(optimizer), "gradient_clipping": 1.0}
-    config["scheduler"] = {"type": "StepLR", "params": {"step_size": 2, "gamma": 0.8}}
-    config["zero_optimization"] |= {"stage": stage, "stage3_param_persistence_threshold": 40}
-    config["rl"] |= {
-        "steps": steps,
-        "checkpoint": {"every": 2},
-        "reward_workers": 0,
-        "rollout": {"kv_cache_tokens": 4096},
-    }
-    config["rl"] |= rl
-    return config
-
-
-def varied(config, **rl):
-    return copy.deepcopy(config) | {"rl": copy.deepcopy(config["rl"]) | rl}
-
-
-def beside(config, **rl):
-    return varied(config, output_dir=config["rl"]["output_dir"] + " [whole]+", **rl)
-
-
-class Crash(Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step(self, state):
-        if state.step == self.step:
-            raise ZeroDivisionError
-
-
-def crash(config, step, **objects):
-    with pytest.raises(ZeroDivisionError):
-        Trainer(config, callbacks=[Crash(step)], **objects).train()
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -255,8 +217,6 @@ def test_two_launchers_as_two_nodes_give_the_update_of_one(config, tmp_path, lau
 
 @pytest.mark.parametrize("counts", [(1, 1, 1), (2, 1, 2)])
 def test_with_staleness_no_task_is_lost_or_repeated(project, tmp_path, counts):
-    from test_staleness import B, unruly
-
     config, eta = unruly(project, tmp_path / "run", 2, failures=0.2, longest=0.05), 2
     config["rl"] |= {"steps": 9, "checkpoint": {"every": 1}, "rollout": {"kv_cache_tokens": 8192}}
     for count, number, target in zip(counts, (signal.SIGKILL, signal.SIGTERM), (2, 5), strict=False):

@@ -11,7 +11,7 @@ import urllib.request
 import pytest
 import tiny
 import torch
-from test_attention_kernels import by_hand
+from plain_attention import by_hand
 from test_data import load
 
 from deepspeed_rl import Task

@@ -12,8 +12,8 @@ import pytest
 import ranks
 import tiny
 import torch
+from runs import beside, crash, lasting, varied
 from safetensors.torch import load_file
-from test_resume import beside, crash, lasting, varied
 
 from deepspeed_rl import Callback, Trainer
 from deepspeed_rl.errors import InputError
@@ -122,7 +122,7 @@ def test_a_damaged_file_is_named_and_so_is_the_checkpoint_that_is_whole(run, tmp
 
 
 def test_damage_to_a_checkpoint_of_format_1_is_noticed(tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("stored") / "format-1.zip", tmp_path)
+    shutil.unpack_archive(tiny.ROOT / "tests/stored" / "format-1.zip", tmp_path)
     zero_a_block(next(tmp_path.glob("run/checkpoints/*/policy/*rank_1*optim_states.pt")))
     config = json.loads((tmp_path / "ds.json").read_text())
     config["rl"]["output_dir"] = str(tmp_path / "run")
@@ -180,13 +180,32 @@ def test_a_starting_adapter_is_known_by_its_weights(project, tmp_path):
 
 def test_a_checkpoint_of_format_1_resumes(project, tmp_path):
     """Two ranks under ZeRO-3, with unfinished rollouts. Never write it again: add an archive for a new format."""
-    shutil.unpack_archive(Path(__file__).with_name("stored") / "format-1.zip", tmp_path)
+    shutil.unpack_archive(tiny.ROOT / "tests/stored" / "format-1.zip", tmp_path)
     config = json.loads((tmp_path / "ds.json").read_text())
     config["rl"]["output_dir"] = str(tmp_path / "run")
     (tmp_path / "ds.json").write_text(json.dumps(config))
     assert [row["staleness/max"] for row in Trainer(tmp_path / "ds.json").train()] == [0, 1, 1]
     final, expected = (load_file(tmp_path / name) for name in ("run/final/model.safetensors", "expected.safetensors"))
     torch.testing.assert_close(final, expected, atol=1e-4, rtol=0)
+
+
+def test_a_checkpoint_of_format_2_resumes(tmp_path, monkeypatch):
+    """With finished groups and a callback's state. Never write it again: add an archive for a new format."""
+
+    class Count(Callback):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    shutil.unpack_archive(tiny.ROOT / "tests/stored/format-2.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    _, resumed = Trainer("ds.json", callbacks=[count := Count()]).train()
+    assert count.state == {"steps": 1} and resumed["staleness/max"] == 1 and resumed["rollout/decode_steps"] == 0
+    torch.testing.assert_close(
+        load_file("run/final/model.safetensors"), load_file("expected.safetensors"), atol=1e-4, rtol=0
+    )
 
 
 class Scores(Callback):

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from plain_attention import by_hand
 from tiny import DEVICE
 
 from deepspeed_rl.kernels import decode_attention as decode
@@ -13,14 +14,6 @@ from deepspeed_rl.kernels.packed_attention import packed_attention
 pytestmark = pytest.mark.kernel
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # the interpreter gets bf16 arithmetic wrong
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-
-
-def by_hand(q, k, v, scale, window, softcap):
-    """One query [heads, D] after all its keys [tokens, KV heads, D]."""
-    k, v = (x[-window:].double().repeat_interleave(len(q) // x.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("hd,thd->ht", q.double(), k) * scale
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    return torch.einsum("ht,thd->hd", scores.softmax(1), v)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import tiny
 import torch
 import transformers
 import user_code
-from test_resume import varied
+from runs import varied
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.errors import InputError

@@ -96,7 +96,7 @@ def test_vllm_from_a_path_alone(vllm, project, tokenizer):
 
 
 def test_vllm_gets_a_routers_bias(vllm, tmp_path, tokenizer):
-    from test_architectures import PACKED
+    from families import PACKED
 
     (model := tiny.model("deepseek_v3", **PACKED["deepseek_v3"])).save_pretrained(tmp_path)
     model.model.layers[1].mlp.gate.e_score_correction_bias += 1

@@ -10,7 +10,7 @@ import pytest
 import ranks
 import tiny
 import torch.distributed as dist
-from test_architectures import EXPERTS, save
+from families import EXPERTS, save
 
 from deepspeed_rl import Callback, Trainer
 

@@ -228,6 +228,20 @@ def test_graphs_are_captured_once_and_the_host_looks_once_a_burst(tokenizer, sta
     assert len(stand_in_graphs) == 2
 
 
+def test_a_forward_that_waits_for_the_device_decodes_without_graphs(tokenizer, stand_in_graphs, monkeypatch, caplog):
+    model = tiny.model()
+    forward = type(model.model.norm).forward
+    monkeypatch.setattr(
+        type(model.model.norm), "forward", lambda norm, x: forward(norm, x) + 0 * x.isinf().any().item()
+    )
+    rollout = engine(model, tokenizer, use_graph_capture=True, compile=False)
+    for samples in 1, 5:
+        batch = rollout.generate(tiny.request(PROMPTS), SamplingConfig(12, n_samples_per_prompt=samples))
+        tiny.assert_plain_logprobs(model, batch)
+    assert not stand_in_graphs and caplog.text.count("decodes without CUDA graphs") == 1
+    assert torch.cuda.get_sync_debug_mode() == 0
+
+
 def test_a_burst_uploads_only_its_new_slots(tokenizer, stand_in_graphs, monkeypatch):
     rollout = engine(tiny.model(), tokenizer, use_graph_capture=True, compile=False)
     with rollout.awake():

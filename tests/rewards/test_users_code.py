@@ -14,8 +14,8 @@ import pytest
 import ranks
 import tiny
 import torch
-from test_faults import is_gone
-from test_resume import crash, lasting
+from ranks import is_gone
+from runs import crash, lasting
 from test_rewards import run  # noqa: F401 (a fixture)
 
 from deepspeed_rl import Callback, Task, Trainer, Workflow

@@ -8,24 +8,11 @@ from pathlib import Path
 import psutil
 import pytest
 import tiny
-import user_code
 from ranks import train
+from runs import B, unruly
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.buffer.staleness import Admissions
-
-B = 8
-
-
-def unruly(project, folder, eta, seed=0, **arguments):
-    config = tiny.config(project, folder)
-    rl = config["rl"]
-    del rl["data"], rl["reward"]
-    rl |= {"workflow": f"{user_code.__file__}:unruly", "workflow_args": {"log": f"{folder}.log"} | arguments}
-    rl |= {"max_staleness": eta, "prompts_per_step": B, "steps": eta + 3, "seed": seed}
-    rl |= {"sampling": {"max_new_tokens": 40, "n_samples_per_prompt": 2, "eos_token_ids": []}}
-    config["optimizer"]["params"]["lr"] = 1e-3
-    return config
 
 
 def assert_the_bound_holds(config, at_least_once=False):

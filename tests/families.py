@@ -1,0 +1,44 @@
+"""Tiny forms of many architectures."""
+
+import tiny
+
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+WINDOW = {"sliding_window": 6}
+PACKED = {
+    "gpt2": {},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 48, "init_std": 0.2},
+    "llama": {"head_dim": 10, "num_attention_heads": 8, "num_key_value_heads": 1},
+    "qwen2": {"use_sliding_window": True, "max_window_layers": 1, **WINDOW},
+    "qwen3": {"head_dim": 24},
+    "mistral": WINDOW,
+    "gemma2": {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **WINDOW},
+    "gemma3_text": {"head_dim": 8, "layer_types": ["sliding_attention", "full_attention"], **WINDOW},
+    "phi": {},
+    "phi3": WINDOW,
+    "smollm3": {"no_rope_layer_interval": 2},
+    "olmo2": {},
+    "starcoder2": WINDOW,
+    "cohere": {"logit_scale": 0.5},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.7},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, **EXPERTS},
+    "deepseek_v3": {
+        "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8,
+        "v_head_dim": 8, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, **EXPERTS,
+    },
+}  # fmt: skip
+LINEAR = {f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
+UNPACKED = {
+    "bloom": ({}, "attention interface"),
+    "falcon": ({}, "for this model: its"),  # the reason depends on the version of transformers
+    "gpt_oss": ({"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, **WINDOW}, "attention sinks"),
+    "qwen3_5_text": ({"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], **LINEAR}, "carry state"),
+    "rwkv": ({}, "attention interface"),  # it also reads padding as text
+}
+
+
+def save(kind, overrides, folder):
+    tiny.model(kind, **overrides).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
