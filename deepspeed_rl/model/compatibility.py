@@ -106,7 +106,8 @@ def _watch_layers(model: PreTrainedModel, layers: list[Layer], packed: Packed, p
     for name, (shape, obstacle) in found.items():
         i = next((i for i, layer in enumerate(layers) if name.startswith(f"{layer.name}.")), -1)
         layers[i].attention[name] = shape
-        layers[i] = layers[i]._replace(obstacle=layers[i].obstacle or obstacle)
+        cached = sum(2 * each.kv_heads * each.head_dim for each in layers[i].attention.values())
+        layers[i] = layers[i]._replace(cached=cached, obstacle=layers[i].obstacle or obstacle)
     for i, module in enumerate(modules if has_state else ()):
         if module in passes and _leaks(*passes[module], places):
             layers[i] = layers[i]._replace(obstacle=_STATE)

@@ -20,10 +20,10 @@ class AttentionShape(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """The two sizes are estimates from its weights' shapes, in numbers for each token."""
+    """Sizes are counts of numbers for each token, estimated from its weights' shapes."""
 
     name: str
-    cached: int  # keys and values, while decoding
+    cached: int  # keys and values, while decoding; exact once the model has been examined
     activations: int  # what training keeps for the backward pass
     attention: dict[str, AttentionShape]  # by module, once the model has been examined
     obstacle: str | None = None  # what it does that our attention cannot
@@ -81,7 +81,7 @@ def _cached(layer: nn.Module, width: int) -> int:
     """Attention's last matrix reads all its heads, of which each group shares one key and one value."""
     for module in layer.modules():
         outputs = [shape for shape in _matrices(module).values() if shape[0] == width]
-        if type(module).__name__.endswith("Attention") and outputs:
+        if outputs and (hasattr(module, "is_causal") or type(module).__name__.endswith("Attention")):
             return 2 * outputs[-1][1] // getattr(module, "num_key_value_groups", 1)
     return 0
 
@@ -90,5 +90,5 @@ def _activations(layer: nn.Module, width: int) -> int:
     """Each product's input and output, a residual, and the widest of them once more."""
     top_k = max(vars(module).get("top_k") or 1 for module in layer.modules())  # a router's
     matrices = _matrices(layer).items()
-    sides = [side * top_k if "experts." in name else side for name, shape in matrices for side in shape[-2:]]
+    sides = [side * top_k if ".experts." in name else side for name, shape in matrices for side in shape[-2:]]
     return sum(sides) + width + max(sides, default=0)

@@ -50,7 +50,7 @@ class MemoryPlan:
         self._sequence = longest_prompt + rl.sampling.max_new_tokens
         self._head = (GPU_CHUNK if self._on_gpu else CPU_CHUNK) * policy.vocabulary * (4 + self._size)
         self._token_logits = policy.vocabulary * (4 if rl.fp32_head else self._size)
-        self._token_kv = max(1, sum(layer.cached for layer in policy.layers)) * self._size
+        self._token_kv = sum(layer.cached for layer in policy.layers) * self._size
 
         free = free_bytes(start.device) // (1 if self._on_gpu else ranks_on_this_machine())
         if start.is_object and language_model(start.source).device == start.device:
@@ -123,12 +123,12 @@ class MemoryPlan:
         room = ACTIVATION_SHARE * self._room - max(self.token_budget, self._sequence) * self.token_activations
         return max(0, min(self.token_budget, int(room) // self._token_logits))
 
-    @property
-    def kv_tokens(self) -> int:
+    def kv_tokens(self, model: ModelDescription) -> int:
         room = self._left - self.gathered - int(COPIED_SHARE * self._policy.weights * self._size)
         room -= self.gradients if self._deepspeed.stage == 3 else 0  # ZeRO-3 keeps its buffer
         size = GPU_SHARE * room if self._on_gpu else min(CPU_LIMIT, CPU_SHARE * room)
-        return self._rl.rollout.kv_cache_tokens or max(0, int(size) // self._token_kv)
+        each = (sum(layer.cached for layer in model.layers) or model.width) * self._size  # some models cache nothing
+        return self._rl.rollout.kv_cache_tokens or max(0, int(size) // each)
 
     def check(self) -> None:
         """Refuses only what cannot fit even with the smallest batches."""
@@ -154,11 +154,12 @@ class MemoryPlan:
     def __str__(self) -> str:
         budget, checkpointed = self.token_budget, ", checkpointed" if self.is_checkpointed else ""
         activations = budget * self.token_activations + self._head + self.kept_logits * self._token_logits
+        kv_tokens = self.kv_tokens(self._policy)
         rows = [(name, size, "") for name, size in self.held.items()] + [
             ("gradients", self.gradients, "while training"),
             ("activations", activations, f"while training, for {budget:,} tokens a micro-batch{checkpointed}"),
             ("whole weights", self.gathered, "while decoding"),
-            ("KV cache", self.kv_tokens * self._token_kv, f"while decoding, at most: {self.kv_tokens:,} tokens"),
+            ("KV cache", kv_tokens * self._token_kv, f"while decoding, at most: {kv_tokens:,} tokens"),
             ("offloaded", self.offloaded, "in the host's memory"),
         ]
         lines = (f"  {name:<14}{_size(size):>10}  {note}".rstrip() for name, size, note in rows if size)

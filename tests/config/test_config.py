@@ -155,7 +155,7 @@ def test_a_config_written_for_transformers_or_deepspeed_chat(config):
 
 
 def test_the_schema_and_the_reference_are_current_and_accept_our_configs(config):
-    from deepspeed_rl import schema
+    from deepspeed_rl.config import schema
 
     for path, text in schema.files().items():
         assert path.read_text() == text, "run: python -m deepspeed_rl.schema"

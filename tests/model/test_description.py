@@ -29,9 +29,10 @@ def test_without_weights_it_knows_what_each_layer_caches(kind):
     assert not description.can_pack and not description.can_decode  # until it has been examined
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "gemma4_text"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v3", "gemma4_text"])
 def test_activations_are_about_what_autograd_keeps(kind):
-    model, kept = tiny.model(kind, **KINDS[kind]), {}
+    routed = {"num_experts_per_tok": 4} if "num_experts_per_tok" in KINDS[kind] else {}
+    model, kept = tiny.model(kind, **KINDS[kind] | routed, hidden_size=128, intermediate_size=384), {}
     weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
 
     def note(tensor):
@@ -41,7 +42,7 @@ def test_activations_are_about_what_autograd_keeps(kind):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         assert tiny.policy(model)([Row(np.arange(17) + 4, np.arange(17) > 0)], model.device).requires_grad
     estimate = 16 * 4 * sum(layer.activations for layer in describe(model).layers)
-    assert 0.5 < sum(size for place, size in kept.items() if place not in weights) / estimate < 3
+    assert 0.75 < sum(size for place, size in kept.items() if place not in weights) / estimate < 1.4
 
 
 def test_an_obstacle_is_found_in_its_layer():
@@ -50,7 +51,8 @@ def test_an_obstacle_is_found_in_its_layer():
     assert attending.obstacle is None and attending.attention == {"model.layers.1.self_attn": (2, 16, torch.float32)}
     sinks = examine(tiny.model("gpt_oss", **KINDS["gpt_oss"]))
     assert [layer.obstacle for layer in sinks.layers] == ["its attention uses attention sinks"] * 2
-    plain = examine(tiny.model())
+    plain = examine(tiny.model("deepseek_v3", **KINDS["deepseek_v3"]))
+    assert [layer.cached for layer in plain.layers] == [2 * 4 * (8 + 4)] * 2  # values are padded to the keys' size
     assert plain.can_pack and plain.can_decode and not sinks.can_pack and not sinks.can_decode
 
 
