@@ -103,7 +103,7 @@ class Experience:
 
     def to_record(self) -> dict[str, Any]:
         """The one form for other processes and for the disk: plain values, which outlast classes."""
-        record = {each.name: getattr(self, each.name) for each in fields(Experience)}
+        record = {each.name: getattr(self, each.name) for each in fields(Experience) if each.name not in _ARRAY_TYPES}
         return record | {"id": tuple(self.id)} | {name: self.array(name).tobytes() for name in _ARRAY_TYPES}
 
     @classmethod
@@ -125,6 +125,9 @@ class Experience:
         vars(self).update({name: getattr(self, name) for name in _ARRAY_TYPES})
         vars(self).pop("_bytes", None)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"scores": {}} | state)  # users' pickles may be older than that field
 
     if not TYPE_CHECKING:  # or type checkers would accept any name
 

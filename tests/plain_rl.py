@@ -14,6 +14,7 @@ def replay(config, model):
     """Trains `model` on the samples that a run logged. Returns the metrics that each step should have."""
     rl, algorithm = config["rl"], config["rl"]["algorithm"]
     name, beta, limit = algorithm.get("name", "grpo"), algorithm.get("kl_coef", 0), rl["sampling"]["max_new_tokens"]
+    assert name in ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "distill"), "no formula"
     average = algorithm.get("average", {"dr_grpo": "constant", "gspo": "sequence"}.get(name, "token"))
     tokenizer, reference = AutoTokenizer.from_pretrained(rl["model"]), copy.deepcopy(model)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], **config["optimizer"]["params"])

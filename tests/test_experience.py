@@ -74,3 +74,9 @@ def test_a_finished_group_of_format_1(tmp_path):
     metrics = {"turns": 1.0, "reward/a": 0.25, "reward/a/steps": 2.0}
     changes = {"metrics": metrics, "info": {"use_count": 0}, "scores": {"a": 0.25, "b": None}, "temperature": 0.6}
     assert status.ok and math.isnan(experience.scores.pop("c")) and experience == Experience(**stored | changes)
+
+
+def test_a_pickle_from_before_scores_and_temperature():
+    old = Experience([4, 5], [False, True])
+    del old.scores, old.temperature
+    assert pickle.loads(pickle.dumps(old)) == Experience([4, 5], [False, True])

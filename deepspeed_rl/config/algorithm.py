@@ -25,8 +25,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True)
 class CriticSettings:
     model: str | None = setting(None, "null: a copy of the policy as it starts")
-    optimizer: dict[str, Any] = setting(lambda: {"type": "AdamW", "params": {"lr": 1e-5}}, "as DeepSpeed's block")
-    scheduler: dict[str, Any] | None = setting(None, "the same")
+    optimizer: dict[str, Any] = setting(lambda: {"type": "AdamW", "params": {"lr": 1e-5}}, "by default AdamW at 1e-5")
+    scheduler: dict[str, Any] | None = setting(None, "like the optimizer, a block in DeepSpeed's form")
     warmup_steps: int = setting(0, "in which only the critic learns", ge=0, le=MOST)
     value_clip: float = setting(0.5, "how far a value may move in a step", ge=0, le=MOST)
 
@@ -34,7 +34,7 @@ class CriticSettings:
 @dataclass(frozen=True)
 class AlgorithmSettings:
     name: str = setting("grpo", "a preset, which sets the defaults of the others")
-    advantage: str = setting("standardized", 'a built-in one, or "file.py:function"')
+    advantage: str = setting("standardized", 'one from algorithms.md, or "file.py:function"')
     whiten: bool = setting(False, "standardizes the advantages over the step")
     turn_credit: Literal["sum", "return_to_go"] = setting("sum", "what a turn is credited with")
     gamma: float = setting(1.0, "the discount from action to action", ge=0, le=1)

@@ -16,7 +16,7 @@ TIMEOUT_SECONDS = 600.0
 
 @dataclass(frozen=True)
 class LoraSettings:
-    r: int = setting(16, "the rank", ge=1)
+    r: int = setting(16, "the rank", gt=0)
     alpha: float | None = setting(None, "null: twice r", gt=0)
     target_modules: list[str] | str = setting("all-linear", "as in peft")
     adapter: str | None = setting(None, "a trained one to start from; its own config replaces the three above")

@@ -62,7 +62,7 @@ class RewardSettings:
 class TaskSettings:
     data: DataSettings = setting(DataSettings)
     env: EnvSettings | None = setting(None, "an environment, in place of data and reward")
-    reward: str | list[str | RewardSettings] | None = setting(None, "null: last_number; for LaTeX, math or else boxed")
+    reward: str | list[str | RewardSettings] | None = setting(None, "null: chosen from the answers; see data.md")
     workflow: str | None = setting(None, '"file.py:name" of a class or a function')
     workflow_args: dict[str, Any] = setting(dict, "its keywords, or the limits of a run with tools")
     tools: list[str] = setting(list, '"file.py:function" of each')

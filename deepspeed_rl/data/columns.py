@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+from ..config.tasks import DataSettings
 from ..errors import InputError, suggest
 
 ColumnPath = tuple[str, ...]
@@ -35,9 +36,14 @@ def dotted(path: ColumnPath) -> str:
     return ".".join(map(str, path))
 
 
-def find_column(
-    row: Mapping[str, Any], given: str | None, usual: Sequence[Sequence[str]], key: str, source: str
-) -> ColumnPath | None:
+def find_columns(row: Mapping[str, Any], settings: DataSettings, source: str) -> tuple[ColumnPath, ColumnPath | None]:
+    """The prompt's, and the answer's."""
+    if (prompt := _find(row, settings.prompt_key, PROMPT_NAMES, "data.prompt_key", source)) is None:
+        raise InputError(f"{source} has no column of prompts. Set data.prompt_key to one of: {listed(row)}.")
+    return prompt, _find(row, settings.answer_key, ANSWER_NAMES, "data.answer_key", source)
+
+
+def _find(row: Mapping[str, Any], given: str | None, usual: Sequence[Any], key: str, source: str) -> ColumnPath | None:
     """`key` is the setting that names it. Letter case matters only where two columns differ in nothing else."""
     paths = list(_paths(row))
     if given:

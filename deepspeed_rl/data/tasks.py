@@ -13,17 +13,7 @@ from ..config.tasks import DataSettings
 from ..errors import InputError
 from ..experience import Task
 from ..seeds import derive_seed
-from .columns import (
-    ANSWER_NAMES,
-    MAPPINGS,
-    PROMPT_NAMES,
-    ColumnPath,
-    answer_text,
-    dotted,
-    find_column,
-    listed,
-    value_at,
-)
+from .columns import MAPPINGS, ColumnPath, answer_text, dotted, find_columns, value_at
 from .files import Indented, PlacedRows
 from .prompts import encode, is_far_over, render
 from .row_prompts import RowPrompts
@@ -147,12 +137,8 @@ class TaskTable:
         return size
 
     def _find_columns(self, row: Mapping[str, Any], source: str) -> None:
-        settings = self._settings
-        self.prompt_path = find_column(row, settings.prompt_key, PROMPT_NAMES, "data.prompt_key", source)
-        if self.prompt_path is None:
-            raise InputError(f"{source} has no column of prompts. Set data.prompt_key to one of: {listed(row)}.")
-        self.answer_path = find_column(row, settings.answer_key, ANSWER_NAMES, "data.answer_key", source)
-        self._prompts = RowPrompts(settings, self._tokenizer, self.prompt_path, self.answer_path)
+        self.prompt_path, self.answer_path = find_columns(row, self._settings, source)
+        self._prompts = RowPrompts(self._settings, self._tokenizer, self.prompt_path, self.answer_path)
         self._prompts.check_template(row)
 
     def _render(self, index: int) -> str:

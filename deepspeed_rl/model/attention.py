@@ -15,18 +15,10 @@ PACKED = "deepspeed_rl"
 
 
 def attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    token_layout: Segments | Decode,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None,
+    *, token_layout: Segments | Decode, scaling: float | None = None, sliding_window: int | None = None,
+    softcap: float | None = None, **_: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
     """transformers hands over [1, heads, tokens, D], and the forward's extra keyword arguments."""
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     value_dim = v.shape[2]

@@ -8,6 +8,8 @@ import re
 import ssl
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import httpx2
 
@@ -43,7 +45,10 @@ class _Remote(Scorer):
         if key := api_key(self._api_key_env, self._url):
             headers["Authorization"] = f"Bearer {key}"
         connection = self._connections.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(MAX_CONNECTIONS))
-        async with connection, httpx2.AsyncClient(verify=_tls(), timeout=self._timeout, headers=headers) as client:
+        url = urlsplit(self._url)  # httpx2's own choice of a proxy fails on ALL_PROXY=socks://
+        proxy = None if proxy_bypass(url.netloc) else getproxies().get(url.scheme)
+        client = httpx2.AsyncClient(verify=_tls(), timeout=self._timeout, headers=headers, proxy=proxy, trust_env=False)
+        async with connection, client:
             for attempt in range(self._retries + 1):
                 await asyncio.sleep(FIRST_PAUSE_SECONDS * (2**attempt - 1))
                 try:

@@ -61,7 +61,7 @@ class Scorer:
         """Ends what `start` began."""
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        """In the thread that owns the device. A subclass defines this, the next, or both."""
+        """In the thread that owns the device. A subclass must define this, the next, or both."""
         return run_to_end(self.score_early(samples))
 
     async def score_early(self, samples: Sequence[Sample]) -> list[Score]:

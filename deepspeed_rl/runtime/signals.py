@@ -12,7 +12,7 @@ _forking = threading.local()
 
 
 @contextmanager
-def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def handling(numbers: Iterable[int], handler: Callable[[int, Any], None] | signal.Handlers) -> Iterator[None]:
     """Outside the main thread it does nothing."""
     if threading.current_thread() is threading.main_thread():
         _replaced.update({number: signal.signal(number, handler) or signal.SIG_DFL for number in numbers})

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import selectors
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import nullcontext, suppress
@@ -59,7 +60,7 @@ class _IdleSelector(selectors.DefaultSelector):
 
     def __init__(self) -> None:
         super().__init__()
-        self.waiters: list[Future[None]] = []
+        self.waiters: deque[Future[None]] = deque(maxlen=100)
 
     def select(self, timeout: float | None = None) -> Any:
         while timeout != 0 and self.waiters:
@@ -72,7 +73,8 @@ class LoopThread:
 
     def __init__(self, name: str) -> None:
         self._selector, self._closing = _IdleSelector(), asyncio.Event()
-        self.loop = asyncio.SelectorEventLoop(self._selector)
+        self._is_stock = type(asyncio.get_event_loop_policy()).__module__.startswith("asyncio")  # not uvloop's
+        self.loop = asyncio.SelectorEventLoop(self._selector) if self._is_stock else asyncio.new_event_loop()
         self.main = self.loop.create_task(self._run())
         self.thread = start_thread(self._spin, name)
 
@@ -83,7 +85,7 @@ class LoopThread:
         """Until each of its tasks waits for something."""
         idle: Future[None] = Future()
         self.loop.call_soon_threadsafe(self._selector.waiters.append, idle)
-        wait([idle], seconds)
+        wait([idle], seconds if self._is_stock else 0.01)
 
     def is_alive(self) -> bool:
         return self.thread.is_alive() and not self._closing.is_set()

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -30,7 +31,7 @@ from ..workflows.sources import Source
 FAILURE_WINDOW, MOST_FAILURES = 20, 0.9
 
 
-class _Slot(NamedTuple):
+class _Admitted(NamedTuple):
     """A group that has been admitted. Only the rank that plays it has its future."""
 
     source: int
@@ -49,7 +50,7 @@ class Collector:
         self.engine = server.engine
         self._stream = TaskStream(sources, rl.seed, rl.prompts_per_step)
         self.admissions = Admissions(rl.prompts_per_step, rl.max_staleness, rl.steps)
-        self._buffer: dict[int, _Slot] = {}  # never evicts
+        self._buffer: dict[int, _Admitted] = {}  # never evicts
         self._positions: dict[int, Position] = {}  # of the stream, before each of those was drawn
         self._results: dict[int, Any] = {}  # of this rank's finished groups, for a checkpoint or from one
         self._journal = server.journal = Journal() if rl.max_staleness else None
@@ -104,9 +105,9 @@ class Collector:
 
     def unfinished_groups(self) -> Iterator[tuple[int, Result | None, dict[int, Any]]]:
         """This rank's that no step has trained on. Without staleness there are none, or they are dropped."""
-        for index, slot in self._buffer.items():
-            if self._journal and slot.future:
-                yield index, self._results.get(index), self._journal.export(self._seeds(slot))
+        for index, entry in self._buffer.items():
+            if self._journal and entry.future:
+                yield index, self._results.get(index), self._journal.export(self._seeds(entry))
 
     def restore(self, place: dict[str, Any], groups: Mapping[int, Callable[[], Any]]) -> None:
         """From `place`, and all ranks' `unfinished_groups`, which are dealt anew."""
@@ -139,18 +140,18 @@ class Collector:
         self._positions[index] = self._stream.position
         source, task = self._stream.draw()
         if index in self._results:
-            self._buffer[index] = _Slot(source, task, restored := Future[Any]())
+            self._buffer[index] = _Admitted(source, task, restored := Future[Any]())
             restored.set_result(self._results[index])
             return
-        slot = self._buffer[index] = self._start(index, source, task, self._rl.sampling.n_samples_per_prompt)
+        entry = self._buffer[index] = self._start(index, source, task, self._rl.sampling.n_samples_per_prompt)
 
         def keep(future: "Future[Any]") -> None:
             # A launcher's signal also ends the processes of tools and environments, and so spoils later results.
             if not (self._watch.signal or future.cancelled() or future.exception()):
                 self._results[index] = future.result()
 
-        if slot.future and self._journal:
-            slot.future.add_done_callback(keep)
+        if entry.future and self._journal:
+            entry.future.add_done_callback(keep)
 
     def _end_step(self, next_index: int) -> None:
         """Lets go of the groups before this one. Until then, a checkpoint can still hold them."""
@@ -161,25 +162,25 @@ class Collector:
             for index in [index for index in list(held) if index < next_index]:
                 del held[index]
         if self._journal:
-            unfinished = (slot for index, slot in self._buffer.items() if slot.future and index not in self._results)
-            self._journal.keep_only(seed for slot in unfinished for seed in self._seeds(slot))
+            unfinished = (entry for index, entry in self._buffer.items() if entry.future and index not in self._results)
+            self._journal.keep_only(seed for entry in unfinished for seed in self._seeds(entry))
 
-    def _seeds(self, slot: _Slot) -> list[int]:
-        return [episode_seed(slot.task.seed, run) for run in range(self._rl.sampling.n_samples_per_prompt)]
+    def _seeds(self, entry: _Admitted) -> list[int]:
+        return [episode_seed(entry.task.seed, run) for run in range(self._rl.sampling.n_samples_per_prompt)]
 
     def _serve(self, until: Callable[[], bool]) -> None:
         self._server.serve(lambda: self._watch.should_stop() or until())
 
-    def _start(self, index: int, source: int, task: Task, samples: int) -> _Slot:
+    def _start(self, index: int, source: int, task: Task, samples: int) -> _Admitted:
         if index % self._players != self._rank:
-            return _Slot(source, task, None)
+            return _Admitted(source, task, None)
         future = self.runner.submit(task, samples, gate=self._gate)
         future.add_done_callback(self._server.notify)
-        return _Slot(source, task, future)
+        return _Admitted(source, task, future)
 
-    def _finish(self, slots: list[_Slot]) -> list[Group]:
+    def _finish(self, admitted: list[_Admitted]) -> list[Group]:
         """Waits for these groups, wherever they are played, scores them, and gives them to all ranks."""
-        futures = {i: slot.future for i, slot in enumerate(slots) if slot.future}
+        futures = {i: entry.future for i, entry in enumerate(admitted) if entry.future}
         self.runner.catch_up()
         mine: dict[int, Group] = {}
         for i, future in futures.items():
@@ -187,13 +188,13 @@ class Collector:
             if self._watch.signal:
                 mine.clear()
                 break
-            mine[i] = slots[i].group(*future.result())
+            mine[i] = admitted[i].group(*future.result())
         self._score(list(mine.values()))
         self._serve(ranks.arrive())
         self._watch.stop_if_asked()
-        sent = [(i, mine[i].status, [e.to_record() for e in futures[i].result()[1]]) for i in mine]
+        sent = [(i, mine[i].status, [e.to_record() for e in chain(*mine[i].episodes)]) for i in mine]
         results = sorted(ranks.exchange(sent))
-        return [slots[i].group(status, map(Experience.from_record, records)) for i, status, records in results]
+        return [admitted[i].group(status, map(Experience.from_record, records)) for i, status, records in results]
 
     def _score(self, groups: list[Group]) -> None:
         for index, source in enumerate(self._sources):

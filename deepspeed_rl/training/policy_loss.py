@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..algorithms import losses
+from ..algorithms.advantages import Rollouts
 from ..output.logs import Metrics
 from .algorithm import Algorithm
 from .learner import Learner
@@ -17,18 +19,24 @@ MEANS = ("logprob_gap", "entropy", "kl", "clip_fraction", "importance/mean", "im
 
 
 class PolicyLoss:
-    """Nothing waits for the device until `metrics`."""
+    """`reference` has that model's log-probabilities, or is None. Nothing waits for the device until `metrics`."""
 
     def __init__(
-        self, policy: Learner, algorithm: Algorithm, data: StepData, advantages: Tensor,
-        reference_logprobs: Tensor | None, old_logprobs: Tensor | None,
-    ) -> None:  # fmt: skip
+        self,
+        policy: Learner,
+        algorithm: Algorithm,
+        data: StepData,
+        rollouts: Rollouts,
+        advantages: Tensor,
+        reference: Any,
+    ) -> None:
         self._policy, self._algorithm, self._data = policy, algorithm, data
-        self._known = {"advantages": advantages, "sampled_logprobs": data.sampled_logprobs}
-        self._known |= {} if reference_logprobs is None else {"reference_logprobs": reference_logprobs}
-        self._known = {name: data.on_device(values) for name, values in self._known.items()}
-        self._knows_old = old_logprobs is not None
-        self._old = data.on_device(torch.zeros(data.actions) if old_logprobs is None else old_logprobs)
+        known = {"advantages": advantages, "sampled_logprobs": data.sampled_logprobs, "reference_logprobs": reference}
+        self._known = {name: data.on_device(values) for name, values in known.items() if values is not None}
+        self._knows_old = rollouts.old_logprobs is not None
+        self._old = data.on_device(
+            torch.zeros(data.actions) if rollouts.old_logprobs is None else rollouts.old_logprobs
+        )
         self._is_real, self._is_current = data.on_device(torch.ones(data.actions)), data.on_device(data.is_current)
         self._sums = torch.zeros(1 + len(MEANS), 2, dtype=torch.float64, device=data.device)  # totals and counts
         self.updates = 0  # that are done

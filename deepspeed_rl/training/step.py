@@ -28,7 +28,7 @@ class Step:
         settings, policy = self.algorithm.settings, self.models.policy
         version, start = state.step, ranks.now()
 
-        # Collect and score: the engine decodes each task's samples, and the rewards read them.
+        # Collect and score: the collector flips to decoding, has the samples made and scored, and flips back.
         groups, metrics = self.collector.next_step()
         collected = ranks.now()
         state.step, state.metrics = version + 1, {"step": version + 1} | metrics
@@ -42,22 +42,22 @@ class Step:
         rollouts = data.rollouts(settings, self.algorithm.max_new_tokens)
         reference_logprobs, metrics = companions.consult(self.models, data, rollouts)
         advantages = self.algorithm.advantages(rollouts)
-        counts, has_signal = data.masks(rollouts)
-        weights = data.loss_weights(counts, settings.average, self.algorithm.max_new_tokens)
+        is_counted, has_signal = data.masks(rollouts)
+        weights = data.loss_weights(is_counted, settings.average, self.algorithm.max_new_tokens)
         if critic := self.models.critic:
             metrics |= companions.train_critic(critic, data, rollouts, advantages, weights * has_signal)
         if settings.whiten:
             advantages = whiten(advantages, has_signal)
-        is_moved = counts & (advantages != 0)
+        is_moved = is_counted & (advantages != 0)
         metrics |= {"groups/no_signal": 1 - data.groups_with(is_moved) / len(groups), "lr": policy.engine.get_lr()[0]}
 
         # Pack: each update's sequences into this rank's micro-batches.
         updates = [] if version < settings.critic.warmup_steps else data.updates()
-        kept = is_moved if self.algorithm.skips_zero_advantage else counts
+        kept = is_moved if self.algorithm.skips_zero_advantage else is_counted
         plans = [data.pack(own & kept, policy.description, with_current=i == 0) for i, own in enumerate(updates)]
 
         # Loss and update: forward and backward on each micro-batch, then the optimizer's step.
-        loss = PolicyLoss(policy, self.algorithm, data, advantages, reference_logprobs, rollouts.old_logprobs)
+        loss = PolicyLoss(policy, self.algorithm, data, rollouts, advantages, reference_logprobs)
         loss.prepare(plans)
         for _ in range(settings.epochs):
             for own, batches in zip(updates, plans, strict=True):
@@ -67,7 +67,7 @@ class Step:
         metrics["updates/skipped"] = metrics.get("updates/skipped", 0) + skipped
         state.metrics |= loss.metrics() | {"grad_norm": norm if updates else 0.0} | metrics
 
-        # Flip: the engine views the same weights, and only needs to know their new version.
+        # The next flip finds the new weights where the old ones were. The rollout engine only needs their version.
         self.collector.engine.sync_weights(state.step)
         end = ranks.now()
         state.metrics |= {"time/step": end - start, "time/rollout": collected - start, "time/train": end - collected}

@@ -105,13 +105,13 @@ class StepData:
     def masks(self, rollouts: Rollouts) -> tuple[Tensor, Tensor]:
         """The actions that count in the loss, and those of them that have a reward or a teacher."""
         is_cut = torch.tensor([episode[-1].finish_reason == "length" for episode in self.episodes])
-        counts = ~(is_cut & rollouts.settings.mask_truncated)[self.episode]
+        is_counted = ~(is_cut & rollouts.settings.mask_truncated)[self.episode]
         is_rewarded = ~rollouts.rewards.isnan()[self.episode]
-        return counts, counts if rollouts.settings.advantage == "teacher" else counts & is_rewarded
+        return is_counted, is_counted if rollouts.settings.advantage == "teacher" else is_counted & is_rewarded
 
-    def loss_weights(self, counts: Tensor, average: str, max_new_tokens: int) -> Tensor:
+    def loss_weights(self, is_counted: Tensor, average: str, max_new_tokens: int) -> Tensor:
         """An update's loss is a weighted sum, so it does not matter how its actions are dealt to batches and ranks."""
-        parts = [average_weights(self.episode[own], counts[own], average, max_new_tokens) for own in self.updates()]
+        parts = [average_weights(self.episode[own], is_counted[own], average, max_new_tokens) for own in self.updates()]
         return torch.cat(parts)
 
     def groups_with(self, is_wanted: Tensor) -> int:

@@ -109,7 +109,8 @@ class WorkflowRunner:
 
     def catch_up(self) -> None:
         """Lets submitted tasks reach their first call, so that they start in one batch, the same in every run."""
-        for loop in filter(None, (self._thread, self._users.current, self._thread)):
+        self._thread.wait_until_idle(CATCH_UP_SECONDS)
+        for loop in (self._users.current, self._thread) if self._users.current else ():
             loop.wait_until_idle(CATCH_UP_SECONDS)
 
     def state_keeper(self, workflow: Any, arguments: dict[str, Any]) -> tuple[Any, Any] | None:

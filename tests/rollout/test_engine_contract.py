@@ -30,7 +30,7 @@ def model(tmp_path):
     return model
 
 
-@pytest.fixture(params=[*list(ENGINES)[:-1], pytest.param("vllm", marks=pytest.mark.kernel)])
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.kernel] if name == "vllm" else []) for name in ENGINES])
 def rollout(request, model, tokenizer, monkeypatch):
     settings = ENGINES[request.param]
     if request.param == "hybrid with graphs":

@@ -192,3 +192,32 @@ def test_logprobs_of_given_tokens(tokenizer, engine):
     with WorkflowRunner(build_rollout(RolloutConfig(engine), model, tokenizer), SamplingConfig(2, 0.5)) as runner:
         assert runner.run_task(Task(workflow=workflow))[0].ok
     assert seen[0] == pytest.approx(tiny.plain_logprobs(model, [3], [4, 5, 6], 0.5).tolist(), abs=1e-5)
+
+
+def test_tasks_that_are_submitted_together_reach_the_engine_together(scripted):
+    async def dawdles(task, model):
+        time.sleep(0.002)
+        await model.generate("a")
+        return model.experiences(1)
+
+    runner = scripted("ok")
+    runner.run_tasks([Task(workflow=dawdles, task_id=i) for i in range(4)], repeat_times=4)
+    assert runner.server.engine.stats["decode_steps"] == 3  # two letters and an EOS, in one batch
+
+
+def test_an_async_workflow_gets_its_loop_from_the_programs_policy(scripted):
+    class Policy(asyncio.DefaultEventLoopPolicy):
+        def new_event_loop(self):
+            loops.append(super().new_event_loop())
+            return loops[-1]
+
+    async def looks(task, model):
+        await model.generate("a")
+        return model.experiences(float(asyncio.get_running_loop() in loops))
+
+    loops = []
+    asyncio.set_event_loop_policy(Policy())
+    try:
+        assert scripted().run_task(Task(workflow=looks))[0].metric["reward"] == 1
+    finally:
+        asyncio.set_event_loop_policy(None)

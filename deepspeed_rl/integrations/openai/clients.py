@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...config.settings import AuxiliarySettings
 from ...errors import InputError, suggest
@@ -10,22 +10,19 @@ from ...plugins import api_key, import_extra
 from ...seeds import derive_seed
 from ...workflows.handle import Model, ModelHandle
 
-if TYPE_CHECKING:
-    from .endpoint import Endpoint
-
 
 class Clients:
     def __init__(self, auxiliary_models: dict[str, Model | AuxiliarySettings]) -> None:
         self._auxiliary_models, self._lock = auxiliary_models, threading.RLock()
-        self._endpoint: Endpoint | None = None
+        self._endpoint: Any = None
         self._pools: dict[tuple[Any, bool], Any] = {}  # by event loop, and whether they are for our endpoint
 
     @property
-    def endpoint(self) -> "Endpoint":
+    def endpoint(self) -> Any:
         with self._lock:
             if self._endpoint is None:
                 import_extra("aiohttp", "agents", "The OpenAI-compatible endpoint")
-                from .endpoint import Endpoint
+                from .endpoint import Endpoint  # it needs aiohttp
 
                 self._endpoint = Endpoint()
             return self._endpoint

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import os
+import signal
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from ...errors import InputError, first_line
 from ...experience import Experience, Task
 from ...plugins import import_extra, loaded_files
 from ...rollout.server import EngineServer
+from ...runtime.signals import handling
 from ...runtime.threads import CLOSING_SECONDS, LoopThread, in_turn
 from ...workflows.results import Result, Status
 from .relay import Relay
@@ -32,6 +34,7 @@ def import_ray(address: str | None) -> Any:
     return import_extra("ray", "ray", "rl.ray")
 
 
+@handling([signal.SIGTERM], signal.SIG_DFL)  # takes Ray's handler away again, which would keep forks from ending
 def start_ray(address: str | None) -> bool:
     """Whether it had to be started or joined."""
     ray = import_ray(address)
