@@ -31,7 +31,7 @@ setup(
         "data": ["datasets", "pyarrow"],
         "math": ["math-verify"],
         "gem": ["gem-llm>=0.1"],
-        "lora": ["peft>=0.18"],
+        "lora": ["peft>=0.20"],
         "ray": ["ray>=2.40"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb>=0.19"],

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -40,6 +39,10 @@ class _Admitted(NamedTuple):
 
     def group(self, status: Status, experiences: Iterable[Experience]) -> Group:
         return Group(self.source, self.task, status, episodes_of(experiences))
+
+
+def _scoring(e: Experience) -> dict[str, Any]:
+    return {"reward": e.reward, "scores": e.scores, "metrics": e.metrics}
 
 
 class Collector:
@@ -182,19 +185,20 @@ class Collector:
         """Waits for these groups, wherever they are played, scores them, and gives them to all ranks."""
         futures = {i: entry.future for i, entry in enumerate(admitted) if entry.future}
         self.runner.catch_up()
-        mine: dict[int, Group] = {}
+        mine, records = dict[int, Group](), {}
         for i, future in futures.items():
             self._serve(future.done)
             if self._watch.signal:
                 mine.clear()
                 break
             mine[i] = admitted[i].group(*future.result())
+            records[i] = [(e, e.to_record()) for e in future.result()[1]]  # while later groups decode
         self._score(list(mine.values()))
         self._serve(ranks.arrive())
         self._watch.stop_if_asked()
-        sent = [(i, mine[i].status, [e.to_record() for e in chain(*mine[i].episodes)]) for i in mine]
+        sent = [(i, mine[i].status, [record | _scoring(e) for e, record in records[i]]) for i in mine]
         results = sorted(ranks.exchange(sent))
-        return [admitted[i].group(status, map(Experience.from_record, records)) for i, status, records in results]
+        return [admitted[i].group(status, map(Experience.from_record, each)) for i, status, each in results]
 
     def _score(self, groups: list[Group]) -> None:
         for index, source in enumerate(self._sources):
