@@ -25,6 +25,7 @@ setup(
         "triton>=3.6",
     ],
     extras_require={
+        "fla": ["fla-core>=0.6"],
         "flash-attn": ["flash-attn>=2.7"],
         "vllm": ["vllm>=0.35,<0.36"],
         "agents": ["aiohttp>=3.9", "openai>=1.40"],

@@ -1,8 +1,10 @@
 """The least time that this device needs for a workload, from its copy bandwidth and matrix rate as measured now."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+import transformers
 from workloads import DEVICE, DTYPE, ON_GPU, Workload, now, report
 
 
@@ -25,32 +27,60 @@ def measure_device() -> tuple[float, float]:
     return bandwidth, 2 * size**3 / _best_seconds(lambda: torch.mm(a, b, out=out))
 
 
-def _weights(workload: Workload) -> tuple[int, int]:
-    """Of the layers, and of the head."""
-    _, width, inner, layers, heads, kv_heads, vocab, _ = workload.shape
-    return layers * width * (2 * width + 2 * width // heads * kv_heads + 3 * inner), vocab * width
+class _Sizes(NamedTuple):
+    """Counts of numbers, over all layers."""
+
+    dense: int  # weights of the layers that every token reads
+    experts: int
+    chosen: float  # the share of the experts that a token reads
+    head: int
+    queries: int  # a token's
+    kv: int
+    state: int  # a sequence's, in fp32
+
+
+def _sizes(workload: Workload) -> _Sizes:
+    config = workload.shape.config()
+    with torch.device("meta"):
+        layers = transformers.AutoModelForCausalLM.from_config(config).model.layers
+    experts = sum(p.numel() for name, p in layers.named_parameters() if ".experts." in name)
+    attention = [layer.self_attn for layer in layers if hasattr(layer, "self_attn")]
+    mixers = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+    return _Sizes(
+        dense=sum(p.numel() for p in layers.parameters()) - experts,
+        experts=experts,
+        chosen=config.num_experts_per_tok / config.num_experts if experts else 0,
+        head=config.vocab_size * config.hidden_size,
+        queries=sum(each.o_proj.in_features for each in attention),
+        kv=sum(2 * each.k_proj.out_features for each in attention),
+        state=sum(each.value_dim * each.head_k_dim for each in mixers),
+    )
 
 
 def weight_bytes(workload: Workload) -> int:
-    return sum(_weights(workload)) * DTYPE.itemsize
+    sizes = _sizes(workload)
+    return (sizes.dense + sizes.experts + sizes.head) * DTYPE.itemsize
 
 
 def floor(workload: Workload, bandwidth: float, flops: float) -> dict[str, float]:
     """Seconds. A prompt counts once for all its samples, and only responses go through the head."""
-    shape, prompt, (trunk, head) = workload.shape, workload.prompt_tokens, _weights(workload)
-    width, layers = shape.hidden_size, shape.num_hidden_layers
-    kv_width = width // shape.num_attention_heads * shape.num_key_value_heads
+    sizes, prompt = _sizes(workload), workload.prompt_tokens
     lengths = torch.tensor(workload.lengths(), dtype=torch.float64).view(workload.prompts, workload.samples)
 
-    # A forward pass does 2 operations a weight a token, and 4 for each unit of width that a token attends to.
-    prefill = workload.prompts * (2 * trunk * prompt + 4 * layers * width * prompt**2 / 2)
-    responses = (2 * (trunk + head) * lengths + 4 * layers * width * lengths * (prompt + lengths / 2)).sum()
+    # A token takes 2 operations a weight, 6 for each number of state, and 4 for each unit of width that it attends to.
+    trunk = 2 * (sizes.dense + sizes.chosen * sizes.experts) + 6 * sizes.state
+    whole = trunk + 2 * sizes.head
+    prefill = workload.prompts * (trunk * prompt + 4 * sizes.queries * prompt**2 / 2)
+    responses = (whole * lengths + 4 * sizes.queries * lengths * (prompt + lengths / 2)).sum()
     decode = 0.0
     for done in range(int(lengths.max())):
         running = lengths > done
-        cached_tokens = int(running.any(1).sum()) * prompt + int(running.sum()) * done
-        read = (trunk + head + 2 * layers * kv_width * cached_tokens) * DTYPE.itemsize
-        decode += max(read / bandwidth, 2 * (trunk + head) * int(running.sum()) / flops)
+        rows = int(running.sum())
+        cached_tokens = int(running.any(1).sum()) * prompt + rows * done
+        touched = 1 - (1 - sizes.chosen) ** rows  # of the experts, if rows choose evenly
+        read = (sizes.dense + touched * sizes.experts + sizes.head + sizes.kv * cached_tokens) * DTYPE.itemsize
+        moved = read + 2 * 4 * sizes.state * rows  # a state is read and written
+        decode += max(moved / bandwidth, whole * rows / flops)
     rollout, update = prefill / flops + decode, 3 * (prefill + float(responses)) / flops
     return {"step": rollout + update, "rollout": rollout, "update": update}
 

@@ -143,6 +143,25 @@ def small_batch() -> list[Target]:
     return [Target("a decode step / reading the weights", seconds * rates()[0] / weight_bytes(workload), 1.6)]
 
 
+def _beside_generate(workload: str) -> list[Target]:
+    ours = step(workload)
+    theirs = measure("rollout.py", "generate", "--workload", name_of(workload))["seconds"]
+    return [
+        Target("step / floor", beside_floor(workload, ours)["step"], 2),
+        Target("generate / rollout", theirs / ours["rollout"], 5, is_least=True),
+    ]
+
+
+def recurrent() -> list[Target]:
+    """Qwen3.5-2B's shape."""
+    return _beside_generate("recurrent")
+
+
+def experts() -> list[Target]:
+    """Four layers of Qwen3-30B-A3B's shape."""
+    return _beside_generate("experts")
+
+
 def long_tail() -> list[Target]:
     """Whole steps with log-normal lengths, on-policy and with staleness 2."""
     options = "--workload", name_of("long-tail"), "--steps", 3
@@ -213,7 +232,7 @@ def cpu_tests() -> list[Target]:
 
 SECONDS: dict[Callable[[], list[Target]], int] = {
     command: 180, tests: 200, standard: 200, filters: 90, zero_3: 120, long_prompt: 90, small_batch: 60, long_tail: 240,
-    memory: 200, tuning: 540, beside_peers: 400, cpu_tests: 540,
+    recurrent: 300, experts: 240, memory: 200, tuning: 540, beside_peers: 400, cpu_tests: 540,
 }  # fmt: skip
 PARTS = {part.__name__.replace("_", "-"): part for part in SECONDS}
 

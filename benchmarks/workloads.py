@@ -36,10 +36,25 @@ class Shape(NamedTuple):
     num_key_value_heads: int
     vocab_size: int
     tie_word_embeddings: bool = True
+    more: dict[str, Any] | None = None  # other keys of the config
+
+    def config(self) -> Any:
+        sizes = {key: value for key, value in self._asdict().items() if key != "more"} | (self.more or {})
+        special = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
+        return transformers.AutoConfig.for_model(**sizes, **special, max_position_embeddings=32768)
+
+
+def _gated_delta(heads: int, head_dim: int) -> dict[str, int]:
+    counts = dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], heads)
+    return counts | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": head_dim}
 
 
 QWEN_1_5B = Shape("qwen2", 1536, 8960, 28, 12, 2, 151936)
 QWEN_7B = Shape("qwen2", 3584, 18944, 28, 28, 4, 152064, tie_word_embeddings=False)
+QWEN3_5_2B = Shape("qwen3_5_text", 2048, 6144, 24, 8, 2, 248320, more=_gated_delta(16, 256))
+SMALL_QWEN3_5 = Shape("qwen3_5_text", 512, 1536, 8, 4, 2, 32768, more=_gated_delta(4, 128))
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
+QWEN3_30B_CUT = Shape("qwen3_moe", 2048, 6144, 4, 32, 4, 151936, False, EXPERTS)  # 4 of its 48 layers
 SMOLLM_135M = Shape("llama", 576, 1536, 30, 9, 3, 49152)
 TINY = Shape("qwen2", 64, 128, 2, 4, 2, 1024)
 MINUTE = Shape("qwen2", 16, 16, 1, 1, 1, 64)
@@ -71,13 +86,9 @@ class Workload(NamedTuple):
         return [{"prompt": " ".join(f"t{i}" for i in row)} for row in self.prompt_ids(batches).tolist()]
 
     def model(self) -> Any:
-        config = transformers.AutoConfig.for_model(
-            **self.shape._asdict(), max_position_embeddings=32768,
-            pad_token_id=0, bos_token_id=None, eos_token_id=1,
-        )  # fmt: skip
         torch.manual_seed(0)
         with DEVICE:
-            return transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+            return transformers.AutoModelForCausalLM.from_config(self.shape.config(), dtype=DTYPE)
 
     def tokenizer(self) -> Any:
         """One word an id, so that a prompt's length is exact."""
@@ -96,6 +107,9 @@ WORKLOADS = {
     "small-batch": Workload(QWEN_1_5B, 1, 8, 256, 512),
     "long-response": Workload(QWEN_1_5B, 1, 8, 256, 16384),
     "long-tail": Workload(QWEN_1_5B, 32, 8, 256, 4096, 400),
+    "recurrent": Workload(QWEN3_5_2B, 32, 8, 256, 512),
+    "experts": Workload(QWEN3_30B_CUT, 32, 8, 256, 512),
+    "cpu-recurrent": Workload(SMALL_QWEN3_5, 8, 8, 128, 64),
     "cpu-short": Workload(SMOLLM_135M, 8, 8, 40, 16),
     "cpu": Workload(SMOLLM_135M, 8, 8, 128, 64),
     "tiny": Workload(TINY, 2, 4, 16, 8),

@@ -8,8 +8,9 @@
 
 namespace {
 
-// Turns `count` scores into unnormalised weights, with zeros to the end of the last vector. Returns their sum.
-float exponentiate(Vec* scores, int64_t count, float scale, float softcap) {
+// Turns `count` scores into unnormalised weights, with zeros to the end of the last vector. Returns their sum,
+// with the sink's weight.
+float exponentiate(Vec* scores, int64_t count, float scale, float softcap, float sink) {
     const int64_t blocks = vectors_for(count);
     float* each = reinterpret_cast<float*>(scores);
     for (int64_t b = 0; b < blocks; ++b) scores[b] *= scale;
@@ -18,17 +19,18 @@ float exponentiate(Vec* scores, int64_t count, float scale, float softcap) {
     std::fill(each + count, each + blocks * kLanes, -INFINITY);
     Vec tops = scores[0], totals = {};
     for (int64_t b = 1; b < blocks; ++b) tops = scores[b] > tops ? scores[b] : tops;
-    float top = tops[0], total = 0;
+    float top = std::max<float>(tops[0], sink);
     for (int lane = 1; lane < kLanes; ++lane) top = std::max<float>(top, tops[lane]);
     for (int64_t b = 0; b < blocks; ++b) totals += scores[b] = exp_of_negative(scores[b] - top);
+    float total = std::exp(sink - top);
     for (int lane = 0; lane < kLanes; ++lane) total += totals[lane];
     return total;
 }
 
 template <typename T>
 void attend(const T* q, const T* k, const T* v, T* cache, const int32_t* slots, const int64_t* starts,
-            const int64_t* positions, T* out, int64_t rows, int64_t kv_heads, int64_t group, int64_t dim,
-            int64_t window, float scale, float softcap, int threads) {
+            const int64_t* positions, const float* sinks, T* out, int64_t rows, int64_t kv_heads, int64_t group,
+            int64_t dim, int64_t window, float scale, float softcap, int threads) {
     const int64_t width = vectors_for(dim), padded = width * kLanes;
 #pragma omp parallel num_threads(threads)
     {
@@ -74,7 +76,10 @@ void attend(const T* q, const T* k, const T* v, T* cache, const int32_t* slots, 
                     scores[g * blocks + block] = sum_each(products);
                 }
             }
-            for (int64_t g = 0; g < group; ++g) totals[g] = exponentiate(&scores[g * blocks], count, scale, softcap);
+            for (int64_t g = 0; g < group; ++g) {
+                const float sink = sinks ? sinks[head * group + g] : -INFINITY;
+                totals[g] = exponentiate(&scores[g * blocks], count, scale, softcap, sink);
+            }
 
             std::fill(sums.begin(), sums.end(), Vec{});
             for (int64_t block = 0; block < blocks; ++block) {
@@ -101,10 +106,11 @@ void attend(const T* q, const T* k, const T* v, T* cache, const int32_t* slots, 
 
 #define EXPORT(name, T)                                                                                             \
     extern "C" void name(const T* q, const T* k, const T* v, T* cache, const int32_t* slots, const int64_t* starts, \
-                         const int64_t* positions, T* out, int64_t rows, int64_t kv_heads, int64_t group,           \
-                         int64_t dim, int64_t window, double scale, double softcap, int64_t threads) {              \
-        attend(q, k, v, cache, slots, starts, positions, out, rows, kv_heads, group, dim, window, scale, softcap,   \
-               threads);                                                                                            \
+                         const int64_t* positions, const float* sinks, T* out, int64_t rows, int64_t kv_heads,      \
+                         int64_t group, int64_t dim, int64_t window, double scale, double softcap,                  \
+                         int64_t threads) {                                                                         \
+        attend(q, k, v, cache, slots, starts, positions, sinks, out, rows, kv_heads, group, dim, window, scale,     \
+               softcap, threads);                                                                                   \
     }
 
 EXPORT(decode_attention_float32, float)

@@ -11,7 +11,7 @@ import numpy as np
 
 Prompt = str | list[dict[str, Any]]
 
-# An experience's long lists, and the type that each travels as. Expert routing or an image's pixels would join these.
+# An experience's long lists, and the type that each travels as.
 _ARRAY_TYPES = {"tokens": "i", "action_mask": "?", "logprobs": "d", "versions": "i"}
 
 
@@ -69,6 +69,7 @@ class Experience:
     turn_rewards: list[float] = field(default_factory=list)  # empty: `reward` comes with the last turn
     scores: dict[str, float | None] = field(default_factory=dict)  # by reward. None: does not apply; NaN: was lost
     temperature: float | None = None  # of the sampling, and so of the update. None: filled in by the runner
+    routes: bytes = field(default=b"", repr=False)  # the experts that the sampler chose for all tokens but the last
 
     @property
     def prompt_ids(self) -> list[int]:

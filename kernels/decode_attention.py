@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import native
+from .packed_attention import softmax
 from .paged import attend_to_slots, keys_per_block, tile_size
 from .softcap import cap_scores, cap_tile
 
@@ -50,7 +51,7 @@ def _attend_prefix(
 def _attend(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, CACHE: tl.tensor, SLOTS: tl.tensor, STARTS: tl.tensor,
     POSITIONS: tl.tensor, SHARED: tl.tensor, PREFIX: tl.tensor, PREFIX_LSE: tl.tensor, OUT: tl.tensor, LSE: tl.tensor,
-    scale: tl.tensor, V_ROW: tl.constexpr,
+    SINKS: tl.tensor, scale: tl.tensor, V_ROW: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
     GROUP_TILE: tl.constexpr, D_TILE: tl.constexpr, SPLITS: tl.constexpr, PREFIX_PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -75,6 +76,14 @@ def _attend(
         home = keys + tl.load(slots + position).to(tl.int64) * (KV_HEADS * 2 * D) + d
         tl.store(home, k_new, mask=d < D)
         tl.store(home + D, v_new, mask=d < D)
+
+    if SINKS is not None:
+        sink = tl.load(
+            SINKS + kv_head * GROUP + member, mask=member < tl.where(split == 0, GROUP, 0), other=float("-inf")
+        )
+        higher = tl.maximum(top, sink.to(tl.float32))
+        total = total * tl.exp(top - higher) + tl.exp(sink.to(tl.float32) - higher)
+        acc, top = acc * tl.exp(top - higher)[:, None], higher
 
     cached = tl.maximum(position, 0)
     first = tl.maximum(cached - WINDOW + 1, 0) if WINDOW > 0 else 0
@@ -115,6 +124,7 @@ def _merge(
 def attend_triton(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
     scale: float, window: int, softcap: float, shared: Tensor | None = None, families: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     q, k = q.contiguous(), k.contiguous()
     v = v if v[0].is_contiguous() else v.contiguous()  # it may be a slice of a merged product
@@ -134,7 +144,7 @@ def attend_triton(
     parts = out if splits == 1 else q.new_empty(rows, heads, splits, dim, dtype=torch.float32)
     lse = q.new_empty(rows, heads, splits, dtype=torch.float32)
     _attend[rows, kv_heads, splits](
-        q, k, v, cache, slots, starts, positions, shared, prefix, prefix_lse, parts, lse, scale, v.stride(0),
+        q, k, v, cache, slots, starts, positions, shared, prefix, prefix_lse, parts, lse, sinks, scale, v.stride(0),
         window, softcap, kv_heads, group, dim, tile_size(group), dim_tile, splits,
         0 if prefix is None else PREFIX_SPLITS, block, num_warps=4, num_stages=3,
     )  # fmt: skip
@@ -145,20 +155,21 @@ def attend_triton(
 
 def attend_native(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
-    scale: float, window: int, softcap: float,
+    scale: float, window: int, softcap: float, sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     assert q.dtype == k.dtype == v.dtype == cache.dtype and slots.dtype == torch.int32
     (rows, heads, dim), kv_heads, out = q.shape, k.shape[1], q.new_empty(q.shape)
     native.call(
         "decode_attention", q.dtype, q.contiguous(), k.contiguous(), v.contiguous(), cache, slots, starts.long(),
-        positions.long(), out, rows, kv_heads, heads // kv_heads, dim, window, float(scale), float(softcap),
+        positions.long(), None if sinks is None else sinks.float().contiguous(), out, rows, kv_heads, heads // kv_heads,
+        dim, window, float(scale), float(softcap),
     )  # fmt: skip
     return out
 
 
 def attend_torch(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
-    scale: float, window: int, softcap: float,
+    scale: float, window: int, softcap: float, sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     out = v.repeat_interleave(q.shape[1] // v.shape[1], 1).contiguous()  # an idle row sees itself alone
     live = (positions >= 0).nonzero()[:, 0]
@@ -170,9 +181,10 @@ def attend_torch(
     seen = positions - torch.arange(min(longest, window or longest), device=q.device)
     keys, values = cache[slots[starts + seen.clamp(min=0)]].permute(3, 0, 2, 1, 4)  # [row, KV head, token, D]
     grouped, mask = q[live].unflatten(1, (k.shape[1], -1)), (seen >= 0)[:, None, None]
-    if softcap:
+    if softcap or sinks is not None:
         scores = cap_scores((grouped @ keys.mT).float() * scale, softcap).masked_fill(~mask, -torch.inf)
-        out[live] = (scores.softmax(-1).to(q.dtype) @ values).flatten(1, 2)
+        weights = softmax(scores, None if sinks is None else sinks.view(k.shape[1], -1, 1))
+        out[live] = (weights.to(q.dtype) @ values).flatten(1, 2)
     else:
         out[live] = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
     return out
@@ -187,20 +199,21 @@ def uses_triton(q: Tensor) -> bool:
 def decode_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
     scale: float, window: int, softcap: float, shared: Tensor | None = None, families: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Stores each row's new key and value, and attends to them and to the row's earlier tokens.
 
     q is [rows, heads, D]; k and v are [rows, KV heads, D]; cache is [slots, KV heads, 2, D].
     Token t of row r lies in slot `slots[starts[r] + t]`. A row at position -1 is idle and leaves the cache alone.
-    A `window` or `softcap` of 0 is off.
+    A `window` or `softcap` of 0 is off. `sinks` is as in `packed_attention`.
 
     `families` is [n, FAMILY_SIZE]: rows, then -1. A family's rows have the same first `shared[row]` slots, which a GPU
     reads once for all. A row in no family has a `shared` of 0.
     """
     if uses_triton(q):
-        return attend_triton(q, k, v, cache, slots, starts, positions, scale, window, softcap, shared, families)
+        return attend_triton(q, k, v, cache, slots, starts, positions, scale, window, softcap, shared, families, sinks)
     attend = attend_native if native.can_run(q) else attend_torch
-    return attend(q, k, v, cache, slots, starts, positions, scale, window, softcap)
+    return attend(q, k, v, cache, slots, starts, positions, scale, window, softcap, sinks)
 
 
 decode_attention.register_fake(lambda q, *_: q.new_empty(q.shape))

@@ -13,7 +13,7 @@ from .tuning import TUNING
 @triton.jit(do_not_specialize=["runs"])
 def _attend_runs(
     Q: tl.tensor, CACHE: tl.tensor, SLOTS: tl.tensor, QUERY_OFFSETS: tl.tensor, KEY_OFFSETS: tl.tensor,
-    OUT: tl.tensor, runs: tl.tensor, scale: tl.tensor,
+    SINKS: tl.tensor, OUT: tl.tensor, runs: tl.tensor, scale: tl.tensor,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
     TILE: tl.constexpr, D_TILE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -38,8 +38,11 @@ def _attend_runs(
     earlier = key_count - count
     first = tl.maximum(earlier + begin // GROUP - WINDOW + 1, 0) if WINDOW > 0 else 0
     end = tl.minimum(key_count, earlier + (begin + TILE - 1) // GROUP + 1)
+    top, total = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
+    if SINKS is not None:
+        top, total = tl.load(SINKS + kv_head * GROUP + i % GROUP).to(tl.float32), total + 1
     _, total, acc = attend_to_slots(
-        q, tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32), tl.zeros([TILE, D_TILE], tl.float32),
+        q, top, total, tl.zeros([TILE, D_TILE], tl.float32),
         CACHE + kv_head * 2 * D, SLOTS + key_offset, first, end, earlier + i // GROUP, scale,
         True, WINDOW, SOFTCAP, KV_HEADS, D, D_TILE, BLOCK,
     )  # fmt: skip
@@ -48,13 +51,13 @@ def _attend_runs(
 
 def attend_in_place(
     q: Tensor, cache: Tensor, slots: Tensor, query_offsets: Tensor, key_offsets: Tensor, longest: int,
-    scale: float, window: int, softcap: float,
+    scale: float, window: int, softcap: float, sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     (tokens, heads, dim), kv_heads, runs = q.shape, cache.shape[1], len(query_offsets) - 1
     group, block = heads // kv_heads, keys_per_block(q)
     tile, out = 2 * block, q.new_empty(q.shape)
     _attend_runs[tokens * group // tile + runs, kv_heads](
-        q.contiguous(), cache, slots, query_offsets, key_offsets, out, runs, scale,
+        q.contiguous(), cache, slots, query_offsets, key_offsets, sinks, out, runs, scale,
         window, softcap, kv_heads, group, dim, tile, tile_size(dim), block, num_warps=8, num_stages=2,
     )  # fmt: skip
     return out
@@ -62,22 +65,22 @@ def attend_in_place(
 
 def attend_to_copies(
     q: Tensor, cache: Tensor, slots: Tensor, query_offsets: Tensor, key_offsets: Tensor, longest: int,
-    scale: float, window: int, softcap: float,
+    scale: float, window: int, softcap: float, sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     k, v = cache.index_select(0, slots).unbind(2)
-    return packed_attention(q, k, v, query_offsets, key_offsets, longest, scale, window, softcap).contiguous()
+    return packed_attention(q, k, v, query_offsets, key_offsets, longest, scale, window, softcap, sinks).contiguous()
 
 
 # Opaque to torch.compile. The write to `cache` is not declared: nothing else in a layer reads it.
 @torch.library.custom_op("deepspeed_rl::prefill_attention", mutates_args=())
 def prefill_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, store: Tensor, slots: Tensor, query_offsets: Tensor,
-    key_offsets: Tensor, longest: int, scale: float, window: int, softcap: float,
+    key_offsets: Tensor, longest: int, scale: float, window: int, softcap: float, sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Writes the new keys and values to the slots `store`. `slots` lists each run's keys: its prefix, then its own."""
     cache.index_copy_(0, store, torch.stack((k, v), 2))
     attend = attend_in_place if q.is_cuda and TUNING.paged_prefill else attend_to_copies
-    return attend(q, cache, slots, query_offsets, key_offsets, longest, scale, window, softcap)
+    return attend(q, cache, slots, query_offsets, key_offsets, longest, scale, window, softcap, sinks)
 
 
 prefill_attention.register_fake(lambda q, *_: q.new_empty(q.shape))

@@ -4,7 +4,35 @@ import tiny
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 WINDOW = {"sliding_window": 6}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA = {
+    "linear_key_head_dim": 8, "linear_value_head_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "head_dim": 16, **HYBRID,
+}  # fmt: skip
+SPARSE = {"num_experts": 4, "shared_expert_intermediate_size": 16, **EXPERTS}
+TODAY = {
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | SPARSE,
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "granitemoehybrid": {
+        "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8, "num_local_experts": 4,
+        "num_experts_per_tok": 2, "shared_intermediate_size": 16, **HYBRID,
+    },
+    "gpt_oss": {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, **WINDOW},
+    "gemma4_text": {
+        "head_dim": 8, "global_head_dim": 16, "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_hidden_layers": 4, "num_kv_shared_layers": 2, "vocab_size_per_layer_input": 32,
+        "hidden_size_per_layer_input": 4, **WINDOW,
+    },
+    "qwen3_moe": {"num_experts": 4, **EXPERTS},
+    "deepseek_v3": {
+        "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8,
+        "v_head_dim": 8, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, **EXPERTS,
+    },
+}  # fmt: skip
 PACKED = {
+    "qwen3_next": DELTA | SPARSE,
+    "mamba": {"state_size": 4},
     "gpt2": {},
     "gpt_neox": {},
     "opt": {"ffn_dim": 48, "init_std": 0.2},
@@ -22,18 +50,11 @@ PACKED = {
     "cohere": {"logit_scale": 0.5},
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.7},
     "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {"num_experts": 4, **EXPERTS},
-    "deepseek_v3": {
-        "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8,
-        "v_head_dim": 8, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, **EXPERTS,
-    },
+    **TODAY,
 }  # fmt: skip
-LINEAR = {f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
 UNPACKED = {
     "bloom": ({}, "attention interface"),
     "falcon": ({}, "for this model: its"),  # the reason depends on the version of transformers
-    "gpt_oss": ({"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, **WINDOW}, "attention sinks"),
-    "qwen3_5_text": ({"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], **LINEAR}, "carry state"),
     "rwkv": ({}, "attention interface"),  # it also reads padding as text
 }
 

@@ -59,7 +59,7 @@ def assert_run_matches(config, learns=True):
     expected, history = replay(config)
     torch.testing.assert_close([[row["loss"], row["grad_norm"]] for row in metrics], history, atol=1e-4, rtol=1e-3)
     before, after = load(config["rl"]["model"]).state_dict(), load(folder / "final").state_dict()
-    for name, weight in expected.state_dict().items():
+    for name, weight in expected.named_parameters():
         change = weight - before[name]
         assert change.any() == learns
         assert (after[name] - before[name] - change).norm() <= 1e-3 * change.norm() + 1e-6, name

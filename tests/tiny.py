@@ -104,8 +104,10 @@ def policy(model, packs=True):
     """Whether it packs is taken on trust."""
     from deepspeed_rl.model.description import describe
     from deepspeed_rl.model.policy import Policy
+    from deepspeed_rl.model.tracing import trace
 
-    return Policy(model, describe(model)._replace(overall_obstacle=None if packs else "the test says so"))
+    description = trace(model, describe(model)) if packs else describe(model)
+    return Policy(model, description._replace(overall_obstacle=None if packs else "the test says so"))
 
 
 def request(prompts, pad=PAD, device="cpu"):

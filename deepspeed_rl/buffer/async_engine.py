@@ -13,7 +13,7 @@ import torch
 
 from ..config.rollout import RolloutConfig, SamplingConfig
 from ..experience import Experience, ExperienceId
-from ..model.layouts import upload
+from ..kernels.padding import upload
 from ..model.loading import load_model, load_tokenizer
 from ..rewards.builtin import gpu_reward_simple
 from ..rollout.base import Completion

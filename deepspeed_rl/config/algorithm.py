@@ -49,6 +49,7 @@ class AlgorithmSettings:
     kl_in: Literal["loss", "reward"] = setting("loss", "where that KL goes")
     kl_estimator: Literal["k1", "k2", "k3"] | None = setting(None, "null: k3 in the loss, k1 in the reward")
     entropy_coef: float = setting(0.0, "the weight of the entropy bonus", ge=-MOST, le=MOST)
+    balance_coef: float = setting(0.0, "the weight of the routers' load-balancing loss", ge=0, le=MOST)
     correction: Literal["none", "token", "sequence"] | None = setting(None, "null: by token, if samples can be stale")
     correction_mode: Literal["truncate", "mask"] = setting("truncate", "what happens to a weight above the limit")
     correction_limit: float | None = setting(None, "null: 2 to truncate, 5 to mask", ge=1, le=MOST)

@@ -21,7 +21,7 @@ UNKNOWN_KEY = "unexpected_keyword_argument"  # pydantic's name for it
 # Where the trainer's defaults differ from those of the types, which are DeepSpeed's.
 SECTION_DEFAULTS: dict[str, dict[str, Any]] = {
     "sampling": {"max_new_tokens": 256, "n_samples_per_prompt": 8},
-    "rollout": {"use_graph_capture": True},
+    "rollout": {"use_graph_capture": True, "routing_replay": True},
 }
 
 

@@ -19,6 +19,7 @@ class RolloutConfig:
     new_tokens_per_chunk: int | None = setting(None, "the most that a request generates before it can be paused")
     fp32_head: bool = setting(False, "keeps the logits in fp32")
     options: dict[str, Any] = setting(dict, "keyword arguments of the engine's class")
+    routing_replay: bool = setting(False, "records the experts that the hybrid engine chooses, and trains with them")
 
     def __post_init__(self) -> None:
         for name in "max_batch_size", "kv_cache_tokens", "prefill_tokens", "new_tokens_per_chunk":

@@ -9,34 +9,42 @@ from transformers import AttentionInterface, PreTrainedModel
 from ..kernels.decode_attention import decode_attention
 from ..kernels.packed_attention import packed_attention
 from ..kernels.prefill_attention import prefill_attention
-from .layouts import Decode, Segments
+from .latents import attend_to_latents
+from .layouts import Decode
+from .windows import attend_to_ring
 
 PACKED = "deepspeed_rl"
 
 
 def attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None,
-    *, token_layout: Segments | Decode, scaling: float | None = None, sliding_window: int | None = None,
-    softcap: float | None = None, **_: Any,
+    *, scaling: float | None = None, sliding_window: int | None = None,
+    softcap: float | None = None, s_aux: Tensor | None = None, **_: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
-    """transformers hands over [1, heads, tokens, D], and the forward's extra keyword arguments."""
+    """transformers hands over [1, heads, tokens, D]. `s_aux` are sinks."""
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    value_dim = v.shape[2]
-    if value_dim < k.shape[2]:  # latent attention; the kernels know one head size
-        v = F.pad(v, (0, k.shape[2] - value_dim))
+    layout = module.current.layout
     options = q.shape[2] ** -0.5 if scaling is None else scaling, sliding_window or 0, softcap or 0.0
-    if isinstance(token_layout, Decode):
-        slots, starts, positions, shared, families = token_layout
-        out = decode_attention(q, k, v, module.kv_cache, slots, starts, positions, *options, shared, families)
+    keeps = getattr(module, "keeps", None)  # see `attach_caches`
+    if keeps == "latents":
+        return attend_to_latents(module, q, k[:, 0], layout, options[0])[None].contiguous(), None
+    value_dim = v.shape[2]
+    if value_dim < k.shape[2]:  # the kernels know one head size
+        v = F.pad(v, (0, k.shape[2] - value_dim))
+    if keeps == "window":
+        out = attend_to_ring(module, q, k, v, layout, *options, s_aux)
+    elif isinstance(layout, Decode):
+        slots, starts, positions, shared, families, _places = layout
+        out = decode_attention(q, k, v, module.kv_cache, slots, starts, positions, *options, shared, families, s_aux)
     else:
-        visible, query_offsets, key_offsets, longest, store = token_layout
+        visible, store = layout.visible, layout.store
+        segments = layout.query_offsets, layout.key_offsets, layout.longest
         if store is None:
             # Unlike k[visible], index_select has a deterministic backward on a CPU.
             k, v = k.index_select(0, visible), v.index_select(0, visible)
-            out = packed_attention(q, k, v, query_offsets, key_offsets, longest, *options)
+            out = packed_attention(q, k, v, *segments, *options, s_aux)
         else:
-            cache = module.kv_cache
-            out = prefill_attention(q, k, v, cache, store, visible, query_offsets, key_offsets, longest, *options)
+            out = prefill_attention(q, k, v, module.kv_cache, store, visible, *segments, *options, s_aux)
     return out[None, :, :, :value_dim].contiguous(), None
 
 

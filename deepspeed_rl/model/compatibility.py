@@ -1,46 +1,29 @@
 """Decides whether a model can run packed, by comparing it with its plain forward instead of trusting a list."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..errors import InputError, first_line, warn_once
-from .attention import PACKED, attention, stock_attention
-from .description import AttentionShape, Layer, ModelDescription, describe
-from .forward import logits, plain_logits
-from .layouts import Ints, Packed, share_prefixes
+from ..kernels.padding import upload
+from .attention import PACKED, stock_attention
+from .description import ModelDescription, describe
+from .forward import hidden_states, logits, plain_logits
+from .latents import refresh_maps
+from .layouts import Decode, Ints, Packed, lay_out, share_prefixes
 from .limits import context_length
+from .packed_model import attach_caches, use_our_routes
 from .precise import exact_products, relative_error, widen
+from .tracing import UnsupportedModel, trace
 from .twin import replicate
 
 EXACT, ROUGH = 1e-4, 0.1  # what rounding can explain of the logits, in fp32 and in 16 bits
-_PROBE = f"{PACKED}_probe"
 _SHORT_WINDOW = 5
-_STATE = "some of its layers carry state from token to token outside attention"
-_UNHANDLED = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
-
-
-class UnsupportedModel(ValueError):
-    """The model cannot run with packed and paged attention; the message says why."""
-
-
-def _probe(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **kwargs: Any) -> Any:
-    """Attention that notes, on the module, its keys' shape and the first thing that it cannot do."""
-    if "token_layout" not in kwargs:
-        raise UnsupportedModel("its layers do not pass keyword arguments on to attention")
-    obstacles = [f"its attention uses {what}" for name, what in _UNHANDLED.items() if kwargs.get(name) is not None]
-    if attention_mask is not None or not getattr(module, "is_causal", True):
-        obstacles.insert(0, "its attention has a mask of its own")
-    if "probed" in vars(module):
-        obstacles.append("it calls one attention module several times")
-    vars(module)["probed"] = AttentionShape(k.shape[1], k.shape[3], v.dtype), next(iter(obstacles), None)
-    return attention(module, q, k, v, None, **kwargs)
-
-
-AttentionInterface.register(_PROBE, _probe)
+_STATE = "some of its layers carry state from token to token, outside attention and transformers' cache"
 
 
 def _with_short_windows(model: PreTrainedModel, implementation: str) -> PreTrainedModel:
@@ -84,9 +67,9 @@ def _leaks(output: Tensor, source: Tensor, places: list[Ints]) -> bool:
     return bool(influence.flatten(0, -2)[places[1]].nan_to_num().any())
 
 
-def _watch_layers(model: PreTrainedModel, layers: list[Layer], packed: Packed, places: list[Ints]) -> Tensor:
-    """Runs the packed forward, fills in `layers`, and returns the logits."""
-    probed, embedded, passes = _with_short_windows(model, _PROBE), [], {}
+def _watch_layers(model: PreTrainedModel, description: ModelDescription, packed: Packed, places: list[Ints]) -> Tensor:
+    """Runs the packed forward, notes the layers that mix sequences, and returns the logits."""
+    probed, embedded, passes = use_our_routes(_with_short_windows(model, PACKED), description), [], {}
 
     def track(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         embedded.append(output.detach().requires_grad_())
@@ -97,52 +80,86 @@ def _watch_layers(model: PreTrainedModel, layers: list[Layer], packed: Packed, p
             passes[module] = output[0] if isinstance(output, tuple | list) else output, inputs[0]
 
     probed.get_input_embeddings().register_forward_hook(track)
+    layers = description.layers
     modules = [probed.get_submodule(layer.name) for layer in layers]
     for module in modules:
         module.register_forward_hook(note)
     ours = logits(probed, packed)
-    found = {name: vars(module)["probed"] for name, module in probed.named_modules() if "probed" in vars(module)}
-    has_state = bool(found) and _leaks(ours, embedded[0], places)
-    for name, (shape, obstacle) in found.items():
-        i = next((i for i, layer in enumerate(layers) if name.startswith(f"{layer.name}.")), -1)
-        layers[i].attention[name] = shape
-        cached = sum(2 * each.kv_heads * each.head_dim for each in layers[i].attention.values())
-        layers[i] = layers[i]._replace(cached=cached, obstacle=layers[i].obstacle or obstacle)
-    for i, module in enumerate(modules if has_state else ()):
+    if not _leaks(ours, embedded[0], places):
+        return ours
+    for i, module in enumerate(modules):
         if module in passes and _leaks(*passes[module], places):
             layers[i] = layers[i]._replace(obstacle=_STATE)
-    if not found:
-        raise UnsupportedModel("it does not use transformers' attention interface")
-    if obstacle := next((layer.obstacle for layer in layers if layer.obstacle), _STATE if has_state else None):
-        raise UnsupportedModel(obstacle)
-    return ours
+    raise UnsupportedModel(_STATE)
 
 
-def _compare(model: PreTrainedModel, layers: list[Layer]) -> None:
-    head = model.get_output_embeddings()
-    if type(head) is not nn.Linear:
+def _decoded_logits(replica: PreTrainedModel, description: ModelDescription, ids: Tensor) -> Tensor:
+    """[rows, 2, vocabulary] of the last two tokens, after a prefill in two chunks."""
+    (rows, length), device = ids.shape, ids.device
+
+    def allocate(kind: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        count = {"slot": [rows * length], "place": [rows + 1], "once": []}[kind]
+        return torch.zeros(*count, *shape, dtype=torch.promote_types(dtype, replica.dtype), device=device)
+
+    for module in attach_caches(replica, description, allocate, rings=False):
+        refresh_maps(module)
+    tokens, slots, places = ids.cpu().numpy(), np.arange(rows * length).reshape(rows, length), range(1, rows + 1)
+    for start, end in (0, 2), (2, length - 2):
+        hidden_states(replica, lay_out(list(tokens[:, start:end]), list(slots[:, :end]), device, places))
+    table, starts, results = upload(slots.ravel(), device, torch.int32), upload(slots[:, 0].copy(), device), []
+    for position in length - 2, length - 1:
+        positions = torch.full((rows,), position, device=device)
+        layout = Decode(table, starts, positions, places=upload(places, device))
+        results.append(logits(replica, Packed(ids[:, position], positions, layout)))
+    return torch.stack(results, 1)
+
+
+def _check_head(model: PreTrainedModel) -> None:
+    if type(model.get_output_embeddings()) is not nn.Linear:
         raise UnsupportedModel("its head is not a plain linear layer")
     if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
         raise UnsupportedModel("it scales queries by their place in the batch")
+
+
+def _compare(model: PreTrainedModel, description: ModelDescription) -> None:
+    if obstacle := next((layer.obstacle for layer in description.layers if layer.obstacle), None):
+        raise UnsupportedModel(obstacle)
+    if not description.attention and not description.mixers:
+        raise UnsupportedModel("it does not use transformers' attention interface")
     # The first and the last share a prefix; the other one lies before them in the pack, and shares nothing.
-    first, stranger, last = np.random.default_rng(0).integers(4, min(head.out_features, 1000), (3, 12))
+    first, stranger, last = np.random.default_rng(0).integers(4, min(description.vocabulary, 1000), (3, 12))
     first[0], stranger[0] = 5, 4
     last[:4] = first[:4]
     packed, places = share_prefixes([first, stranger, last], model.device)
-    ours = _watch_layers(model, layers, packed, places)
+    ours = _watch_layers(model, description, packed, places)
 
     ids, order = torch.from_numpy(np.stack((first, stranger, last))).to(model.device), np.concatenate(places)
     with exact_products():
-        exact, plain = _with_short_windows(model, PACKED), _with_short_windows(model, "eager")
-        errors = []
+        exact, plain = (
+            use_our_routes(_with_short_windows(model, PACKED), description),
+            _with_short_windows(model, "eager"),
+        )
+        errors, limit = [], tolerance(model)
         if model.dtype.itemsize < 4:  # the kernels of that precision, which rounding hides all but gross errors in
-            errors.append((relative_error(ours[order], plain_logits(plain, ids).flatten(0, 1)), ROUGH))
+            expected = plain_logits(plain, ids)
+            errors.append(("packed", _rough_error(ours[order], expected.flatten(0, 1)), ROUGH))
         if in_fp32(model, "eager"):
-            expected = plain_logits(widen(plain), ids).flatten(0, 1)
-            errors.append((relative_error(logits(widen(exact), packed)[order], expected), EXACT))
-    for error, limit in reversed(errors):
+            expected, limit = plain_logits(widen(plain), ids), EXACT
+            errors.insert(
+                0, ("packed", relative_error(logits(widen(exact), packed)[order], expected.flatten(0, 1)), EXACT)
+            )
+        if description.mixers or any(shape.latent or shape.shares for shape in description.attention.values()):
+            errors.append(
+                ("decoded", relative_error(_decoded_logits(exact, description, ids), expected[:, -2:]), limit)
+            )
+    for what, error, limit in errors:
         if not error < limit:
-            raise UnsupportedModel(f"its packed logits differ from the plain forward's by {error:.2%}")
+            raise UnsupportedModel(f"its {what} logits differ from the plain forward's by {error:.2%}")
+
+
+def _rough_error(ours: Tensor, expected: Tensor) -> float:
+    """The median token's. In 16 bits a near-tie in a router sends a few tokens to other experts."""
+    return float(((ours.float() - expected).norm(dim=1) / expected.float().norm(dim=1).clamp(min=1e-12)).quantile(0.5))
 
 
 def check_causal(model: PreTrainedModel) -> None:
@@ -155,18 +172,36 @@ def check_causal(model: PreTrainedModel) -> None:
         raise InputError(f"This {model.config.model_type} model sees later tokens. Choose a causal language model.")
 
 
-def examine(model: PreTrainedModel) -> ModelDescription:
-    """Its description, with what a packed forward shows. It needs whole weights."""
-    description, obstacle = describe(model), None
+def _obstacle_in(work: Callable[[], None]) -> str | None:
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            _compare(model, description.layers)
+            work()
     except torch.OutOfMemoryError:
         raise
     except UnsupportedModel as reason:
-        obstacle = str(reason)
+        return str(reason)
     except Exception as error:
-        obstacle = f"its packed forward fails with {type(error).__name__}: {first_line(error)}"
+        return f"its packed forward fails with {type(error).__name__}: {first_line(error)}"
+    return None
+
+
+def examine(model: PreTrainedModel) -> ModelDescription:
+    """Its description, with what a packed forward shows. It needs whole weights."""
+    description = describe(model)
+
+    def trace_and_compare() -> None:
+        nonlocal description
+        _check_head(model)
+        description = trace(model, description)
+        _compare(model, description)
+
+    obstacle = _obstacle_in(trace_and_compare)
+    if obstacle and any(mixer.tuned_states for mixer in description.mixers.values()):
+        for layer in description.layers:
+            layer.mixers.update({name: mixer._replace(tuned_states=None) for name, mixer in layer.mixers.items()})
+        tuned_obstacle, obstacle = obstacle, _obstacle_in(lambda: _compare(model, description))
+        if not obstacle:
+            warn_once(f"This model's mixers fall back from the gated delta kernels, with which {tuned_obstacle}.")
     return description._replace(overall_obstacle=obstacle)
 
 

@@ -1,5 +1,6 @@
 """A model, layer by layer. The engine, the packer and the memory plan all read this."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,7 +9,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from . import zero
+from .experts import fused_experts
 from .forward import decoder_layers
+from .mixers import Mixer
+from .routing import Router
 
 UNEXAMINED = "it has not been compared with its plain forward"
 
@@ -17,15 +21,26 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
+    window: int = 0
+    shares: str | None = None  # the module whose keys and values it reads
+    latent: tuple[int, int] | None = None  # its rank and its whole size, if keys and values are expanded from one
+    value_dim: int = 0
+
+    @property
+    def cached(self) -> int:
+        """Numbers for each token."""
+        return 0 if self.shares else self.latent[1] if self.latent else 2 * self.kv_heads * self.head_dim
 
 
 class Layer(NamedTuple):
     """Sizes are counts of numbers for each token, estimated from its weights' shapes."""
 
     name: str
-    cached: int  # keys and values, while decoding; exact once the model has been examined
+    cached: int  # keys and values, while decoding; exact once the model has been traced
     activations: int  # what training keeps for the backward pass
-    attention: dict[str, AttentionShape]  # by module, once the model has been examined
+    attention: dict[str, AttentionShape]  # by module, once the model has been traced, as are the next two
+    mixers: dict[str, Mixer]
+    routers: dict[str, Router]  # by the experts that each chooses for
     obstacle: str | None = None  # what it does that our attention cannot
 
 
@@ -44,6 +59,31 @@ class ModelDescription(NamedTuple):
         return next((layer.obstacle for layer in self.layers if layer.obstacle), self.overall_obstacle)
 
     @property
+    def attention(self) -> dict[str, AttentionShape]:
+        return {name: shape for layer in self.layers for name, shape in layer.attention.items()}
+
+    @property
+    def mixers(self) -> dict[str, Mixer]:
+        return {name: mixer for layer in self.layers for name, mixer in layer.mixers.items()}
+
+    @property
+    def routers(self) -> dict[str, Router]:
+        return {name: router for layer in self.layers for name, router in layer.routers.items()}
+
+    def ring_size(self, longest: int) -> int:
+        """The widest window, if sequences of that length save memory by keeping only their windows. Otherwise 0."""
+        widest = max((shape.window for shape in self.attention.values()), default=0)
+        return widest if longest > 2 * widest else 0
+
+    def cache_bytes(self, number_bytes: int, rings: bool = False) -> tuple[int, int]:
+        """What decoding keeps for each token, and for each sequence."""
+        windows = [shape for shape in self.attention.values() if rings and shape.window]
+        numbers = sum(layer.cached for layer in self.layers) - sum(shape.cached for shape in windows)
+        states = [state for mixer in self.mixers.values() for state in (mixer.tuned_states or mixer.states).values()]
+        state_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in states)
+        return numbers * number_bytes, state_bytes + sum(each.cached * each.window for each in windows) * number_bytes
+
+    @property
     def can_pack(self) -> bool:
         return self.obstacle is None
 
@@ -54,17 +94,21 @@ class ModelDescription(NamedTuple):
 
 
 def describe(model: PreTrainedModel) -> ModelDescription:
-    """From its modules alone, so it may be on the meta device. `compatibility.examine` adds what takes a forward."""
+    """From its modules alone, so it may be on the meta device. `tracing.trace` adds what takes a forward."""
     head, width = model.get_output_embeddings(), zero.shape(next(model.get_input_embeddings().parameters()))[-1]
     stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     decoder = set(model.get_decoder().modules())  # not a vision tower
     path, stack = max(stacks, key=lambda each: (each[1] in decoder, _count(each[1].parameters())), default=("", ()))
     linears = [module for module in model.modules() if isinstance(module, nn.Linear) and module is not head]
     modules = {f"{path}.{i}": layer for i, layer in enumerate(stack)} or {"": model}
-    layers = [Layer(name, _cached(each, width), _activations(each, width), {}) for name, each in modules.items()]
+    layers = [
+        Layer(name, _cached(each, width), _activations(each, width), {}, {}, {}) for name, each in modules.items()
+    ]
     vocabulary, weights = model.config.get_text_config().vocab_size, _count(model.parameters())
     trained = _count(parameter for parameter in model.parameters() if parameter.requires_grad)
     adapter = sum(linear.in_features + linear.out_features for linear in linears)
+    stacked = [shape for each in fused_experts(model).values() for shape in _matrices(each).values() if len(shape) == 3]
+    adapter += sum(experts * (rows + columns) for experts, rows, columns in stacked)
     return ModelDescription(layers, width, vocabulary, weights, trained, adapter, bool(decoder_layers(model)))
 
 
@@ -87,8 +131,9 @@ def _cached(layer: nn.Module, width: int) -> int:
 
 
 def _activations(layer: nn.Module, width: int) -> int:
-    """Each product's input and output, a residual, and the widest of them once more."""
+    """Each product's input and output, each norm's input, and the widest of them once more."""
     top_k = max(vars(module).get("top_k") or 1 for module in layer.modules())  # a router's
     matrices = _matrices(layer).items()
     sides = [side * top_k if ".experts." in name else side for name, shape in matrices for side in shape[-2:]]
-    return sum(sides) + width + max(sides, default=0)
+    norms = sum(type(child).__name__.endswith("Norm") for child in layer.children())
+    return sum(sides) + max(1, 2 * norms - 3) * width + max(sides, default=0)

@@ -16,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..errors import InputError
 from ..kernels.linear import linear
 from ..kernels.logprobs import LogitTransform, head_logits
+from .experts import fused_experts
 from .layouts import Packed
 
 # Dynamo counts them together: each model's layers, decoding and training, with and without gradients and adapters.
@@ -32,9 +33,10 @@ def _compiler_settings(_thread: int, variants: int) -> tuple[Any, Any]:
 def hidden_states(model: PreTrainedModel, packed: Packed) -> Tensor:
     """[tokens, width]"""
     shapes, variants = _compiler_settings(threading.get_ident(), LAYER_VARIANTS)
+    model.base_model.current.layout = packed.layout
     with shapes, variants:
         inputs = {"input_ids": packed.tokens[None], "position_ids": packed.positions[None]}
-        out = model.base_model(**inputs, use_cache=False, return_dict=True, token_layout=packed.layout)
+        out = model.base_model(**inputs, use_cache=False, return_dict=True)
     return out.last_hidden_state[0]
 
 
@@ -89,12 +91,16 @@ def _inductor_options() -> dict[str, Any]:
 def compile_layers(model: PreTrainedModel) -> list[nn.Module]:
     """Compiles once for all layers and lengths, and returns the layers that it compiled.
 
-    Layers with experts are left alone: their shapes depend on the routing.
+    Layers whose experts run in a loop of the model's own are left alone: their shapes depend on the routing.
     """
-    dense = [layer for layer in decoder_layers(model) if not any(hasattr(m, "experts") for m in layer.modules())]
-    for layer in dense:
+    layers = [each for each in decoder_layers(model) if fused_experts(each) or not _has_experts(each)]
+    for layer in layers:
         layer.forward = torch.compile(layer.forward, dynamic=True, **_inductor_options())
-    return dense
+    return layers
+
+
+def _has_experts(layer: nn.Module) -> bool:
+    return any(hasattr(module, "experts") for module in layer.modules())
 
 
 def checkpoint_layers(model: PreTrainedModel) -> list[nn.Module]:

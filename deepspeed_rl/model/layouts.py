@@ -1,14 +1,41 @@
-"""Where the tokens of a forward pass lie and what each may see. A layout reaches attention as a keyword argument."""
+"""Where the tokens of a forward pass lie and what each may see."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ..kernels.padding import upload
+
 Ints = NDArray[np.int64]
+T = TypeVar("T")
+
+TOKEN_BITS = 32  # the bits above tell tokens apart that have the same id and must not be shared
+
+
+@dataclass(eq=False)
+class Runs:
+    """`Segments` as the host has them, for layers that need indices of their own."""
+
+    lengths: list[int]
+    keys: Sequence[Ints]
+    device: torch.device
+    places: Sequence[int]  # in prefill, where each run's state lies
+    _made: dict[Any, Any] = field(default_factory=dict)
+
+    def once(self, make: Callable[..., T], *arguments: Any) -> T:
+        """`make(self, *arguments)`, for all layers."""
+        if (make, arguments) not in self._made:
+            self._made[make, arguments] = make(self, *arguments)
+        return self._made[make, arguments]
+
+    def own(self) -> list[Ints]:
+        """Where each run's tokens lie in the pass."""
+        return np.split(np.arange(sum(self.lengths)), np.cumsum(self.lengths[:-1], dtype=np.int64))
 
 
 class Segments(NamedTuple):
@@ -21,8 +48,13 @@ class Segments(NamedTuple):
     visible: Tensor
     query_offsets: Tensor
     key_offsets: Tensor
-    longest: int
+    ruler: Tensor  # as long as the longest run's keys; torch.compile would specialise on a module's integer
+    runs: Runs
     store: Tensor | None = None
+
+    @property
+    def longest(self) -> int:
+        return self.ruler.shape[0]
 
 
 class Decode(NamedTuple):
@@ -33,6 +65,7 @@ class Decode(NamedTuple):
     positions: Tensor
     shared: Tensor | None = None
     families: Tensor | None = None
+    places: Tensor | None = None  # of each row's state; 0 for an idle row
 
 
 class Packed(NamedTuple):
@@ -41,21 +74,29 @@ class Packed(NamedTuple):
     layout: Segments | Decode
 
 
-def upload(values: ArrayLike, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Does not wait for the work already queued on the device."""
-    tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+class Current:
+    """The layout of one replica's latest pass, which its attention and its mixers read.
+
+    Activation checkpointing reads it again, so a backward pass must come before the next forward pass.
+    """
+
+    layout: Any = None
 
 
-def lay_out(runs: Sequence[Ints], keys: Sequence[Ints], device: torch.device, to_cache: bool = False) -> Packed:
-    """`keys[i]` says where every token lies that run i may see; the last `len(runs[i])` are its own."""
+def lay_out(runs: Sequence[Ints], keys: Sequence[Ints], device: torch.device, places: Sequence[int] = ()) -> Packed:
+    """`keys[i]` says where every token lies that run i may see; the last `len(runs[i])` are its own.
+
+    With `places` it is a prefill, and the keys are slots of the cache.
+    """
     pairs = list(zip(runs, keys, strict=True))
     offsets = (upload(np.cumsum([0, *map(len, parts)]), device, torch.int32) for parts in (runs, keys))
-    store = upload(np.concatenate([seen[-len(run) :] for run, seen in pairs]), device) if to_cache else None
-    longest = max(2, *map(len, keys))  # torch.compile would specialise on 1
-    layout = Segments(upload(np.concatenate(keys), device), next(offsets), next(offsets), longest, store)
+    store = upload(np.concatenate([seen[-len(run) :] for run, seen in pairs]), device) if places else None
+    ruler = torch.empty(max(2, *map(len, keys)), device=device)  # torch.compile would specialise on 1
+    on_host = Runs([len(run) for run in runs], keys, device, places)
+    layout = Segments(upload(np.concatenate(keys), device), next(offsets), next(offsets), ruler, on_host, store)
     positions = np.concatenate([np.arange(len(seen) - len(run), len(seen)) for run, seen in pairs])
-    return Packed(upload(np.concatenate(runs), device), upload(positions, device), layout)
+    tokens = np.concatenate(runs) & ((1 << TOKEN_BITS) - 1)
+    return Packed(upload(tokens, device), upload(positions, device), layout)
 
 
 def common_prefix(a: Ints, b: Ints) -> int:

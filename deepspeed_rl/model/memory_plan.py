@@ -1,7 +1,9 @@
 """An estimate of a rank's memory, made before any weights are loaded, and the sizes that follow from it."""
 
+import contextlib
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,25 +11,38 @@ from transformers import AutoModelForCausalLM
 
 from ..config.deepspeed_part import DeepSpeedSettings, offloads
 from ..config.reading import Config
+from ..config.rollout import RolloutConfig
 from ..errors import warn_once
 from ..kernels.logprobs import CPU_CHUNK, GPU_CHUNK
 from ..runtime.memory import ADVICE, TO_HOLD_LESS, OutOfMemory, free_bytes, ranks_on_this_machine
+from . import zero
 from .arena import CPU_LIMIT, CPU_SHARE, GPU_SHARE
 from .description import ModelDescription, describe
 from .loading import StartingModel, load_config
 from .merging import COPIED_SHARE
-from .twin import language_model
+from .tracing import trace
+from .twin import language_model, replicate
 
 GIB = 2**30
 MOST_TOKENS = {"cuda": 10240, "cpu": 2048}  # in a micro-batch, by default
 FEWEST_TOKENS = 256
 ACTIVATION_SHARE = 0.7  # of what is left; the rest is for fragmentation and the estimate's error
+STATE_SHARE = 0.5  # of the cache's memory, at most
+PLACES_PER_ROW = 1.5  # its own state, and its share of prompts' and of finished turns'
+SMALLEST_SLOT = 64  # bytes; some models cache nothing for a token
 
 
-def _described(source: Any) -> ModelDescription:
+def _described(source: Any, dtype: torch.dtype | None = None) -> ModelDescription:
+    """With a dtype, its caches are exact too."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(load_config(source)) if isinstance(source, str) else source
-    return describe(language_model(model))
+    model = language_model(model)
+    description = describe(model)
+    if dtype:
+        with contextlib.suppress(Exception):  # its code needs values, and the estimate from its weights stands
+            hollow = replicate(model, "eager", lambda p: torch.empty(zero.shape(p), dtype=dtype, device="meta"))
+            return trace(hollow.to("meta"), description)
+    return description
 
 
 class MemoryPlan:
@@ -39,7 +54,7 @@ class MemoryPlan:
     ) -> None:  # fmt: skip
         """`exchange` gives all ranks' items, so that they decide alike. A resumed run has a `usual_budget`."""
         rl = self._rl = config.rl
-        policy = self._policy = _described(start.source)
+        policy = self._policy = _described(start.source, deepspeed.dtype)
         self._deepspeed, self._ranks = deepspeed, ranks
         self._size, self._on_gpu = deepspeed.dtype.itemsize, start.device.type == "cuda"
         self.held = {"weights": 0, "optimizer": 0}
@@ -50,7 +65,7 @@ class MemoryPlan:
         self._sequence = longest_prompt + rl.sampling.max_new_tokens
         self._head = (GPU_CHUNK if self._on_gpu else CPU_CHUNK) * policy.vocabulary * (4 + self._size)
         self._token_logits = policy.vocabulary * (4 if rl.fp32_head else self._size)
-        self._token_kv = sum(layer.cached for layer in policy.layers) * self._size
+        self.token_kv, self.sequence_state = self._cache_bytes(policy)
 
         free = free_bytes(start.device) // (1 if self._on_gpu else ranks_on_this_machine())
         if start.is_object and language_model(start.source).device == start.device:
@@ -123,12 +138,20 @@ class MemoryPlan:
         room = ACTIVATION_SHARE * self._room - max(self.token_budget, self._sequence) * self.token_activations
         return max(0, min(self.token_budget, int(room) // self._token_logits))
 
-    def kv_tokens(self, model: ModelDescription) -> int:
+    def _cache_bytes(self, model: ModelDescription) -> tuple[int, int]:
+        return model.cache_bytes(self._size, model.ring_size(self._sequence) > 0)
+
+    def rollout(self, model: ModelDescription) -> RolloutConfig:
+        """With the cache's tokens and the rows that fit."""
         room = self._left - self.gathered - int(COPIED_SHARE * self._policy.weights * self._size)
         room -= self.gradients if self._deepspeed.stage == 3 else 0  # ZeRO-3 keeps its buffer
         size = GPU_SHARE * room if self._on_gpu else min(CPU_LIMIT, CPU_SHARE * room)
-        each = (sum(layer.cached for layer in model.layers) or model.width) * self._size  # some models cache nothing
-        return self._rl.rollout.kv_cache_tokens or max(0, int(size) // each)
+        given, (token, state) = self._rl.rollout, self._cache_bytes(model)
+        rows = given.max_batch_size
+        if state:
+            rows = max(1, min(rows, int(STATE_SHARE * size / (PLACES_PER_ROW * state))))
+        tokens = int(size - rows * PLACES_PER_ROW * state) // max(token, SMALLEST_SLOT)
+        return replace(given, kv_cache_tokens=given.kv_cache_tokens or max(1, tokens), max_batch_size=rows)
 
     def check(self) -> None:
         """Refuses only what cannot fit even with the smallest batches."""
@@ -139,7 +162,7 @@ class MemoryPlan:
             ("Offloaded weights and states", self.offloaded, on_host, "Offload less, or use more machines"),
             (
                 f"The whole weights and the KV cache of one sequence, {sequence:,} tokens, beside training's state",
-                held + self.gathered + sequence * self._token_kv, self.at_hand,
+                held + self.gathered + sequence * self.token_kv + self.sequence_state, self.at_hand,
                 f"Lower rl.sampling.max_new_tokens, {TO_HOLD_LESS}",
             ),
         ):  # fmt: skip
@@ -154,12 +177,18 @@ class MemoryPlan:
     def __str__(self) -> str:
         budget, checkpointed = self.token_budget, ", checkpointed" if self.is_checkpointed else ""
         activations = budget * self.token_activations + self._head + self.kept_logits * self._token_logits
-        kv_tokens = self.kv_tokens(self._policy)
+        rollout = self.rollout(self._policy)
+        kv_tokens, sequences = rollout.kv_cache_tokens or 0, rollout.max_batch_size
         rows = [(name, size, "") for name, size in self.held.items()] + [
             ("gradients", self.gradients, "while training"),
             ("activations", activations, f"while training, for {budget:,} tokens a micro-batch{checkpointed}"),
             ("whole weights", self.gathered, "while decoding"),
-            ("KV cache", kv_tokens * self._token_kv, f"while decoding, at most: {kv_tokens:,} tokens"),
+            ("KV cache", kv_tokens * self.token_kv, f"while decoding, at most: {kv_tokens:,} tokens"),
+            (
+                "states",
+                PLACES_PER_ROW * sequences * self.sequence_state,
+                f"while decoding, at most: {sequences:,} rows",
+            ),
             ("offloaded", self.offloaded, "in the host's memory"),
         ]
         lines = (f"  {name:<14}{_size(size):>10}  {note}".rstrip() for name, size, note in rows if size)

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..kernels.logprobs import LogitTransform, entropy_of, token_logprobs
+from ..kernels.padding import upload
 from .attention import PACKED, stock_attention
 from .compatibility import remember
 from .description import ModelDescription
 from .forward import hidden_states, logit_transform, plain_logits, use_fp32_head
-from .layouts import Ints, Packed, share_prefixes, upload
+from .layouts import Ints, Packed, share_prefixes
+from .packed_model import use_our_routes
+from .routing import findings, force, marked, pack_routes
 from .twin import replicate
 
 
@@ -24,6 +27,11 @@ class Row(NamedTuple):
     tokens: Ints
     action_mask: NDArray[np.bool_]
     temperature: float = 1.0  # at which it was sampled; greedy samples count at 1
+    routes: np.ndarray | None = None  # of its inputs, to replay
+
+    def inputs(self) -> Ints:
+        """What the model reads, as the packer compares it."""
+        return self.tokens[:-1] if self.routes is None else marked(self.tokens[:-1], self.routes)
 
 
 class _LogProbHead(nn.Module):
@@ -39,17 +47,18 @@ class _LogProbHead(nn.Module):
         return token_logprobs(hidden, self.weight, self.bias, targets, transform, self.in_fp32, self.kept_rows)
 
 
-def _pack(rows: Sequence[Row], device: torch.device) -> tuple[Packed, Ints]:
-    """Also returns where the token before each action lies."""
-    packed, places = share_prefixes([row.tokens[:-1] for row in rows], device)
-    return packed, np.concatenate([place[row.action_mask[1:]] for row, place in zip(rows, places, strict=True)])
+def _pack(rows: Sequence[Row], device: torch.device) -> tuple[Packed, Ints, Tensor | None]:
+    """Also returns where the token before each action lies, and the tokens' routes."""
+    packed, places = share_prefixes([row.inputs() for row in rows], device)
+    before = np.concatenate([place[row.action_mask[1:]] for row, place in zip(rows, places, strict=True)])
+    return packed, before, pack_routes([row.routes for row in rows], places, packed.tokens)
 
 
 def _pad(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor]:
     """The fallback's `_pack`. No token sees the padding, which lies on the right."""
     shape = len(rows), max(len(row.tokens) for row in rows) - 1
     ids, is_before = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
-    for i, (tokens, action_mask, _) in enumerate(rows):
+    for i, (tokens, action_mask, *_) in enumerate(rows):
         ids[i, : len(tokens) - 1], is_before[i, : len(tokens) - 1] = tokens[:-1], action_mask[1:]
     return upload(ids, device), upload(np.flatnonzero(is_before), device)
 
@@ -65,6 +74,8 @@ class ActionModel(nn.Module):
         self.model = replicate(model, PACKED if description.can_pack else stock_attention(model))
         self.description = description
         remember(self.model, description)
+        if description.can_pack:
+            use_our_routes(self.model, description)
 
     def train(self, mode: bool = True) -> "ActionModel":
         """The model stays in eval mode: with dropout, it would not be the one that sampled."""
@@ -73,7 +84,10 @@ class ActionModel(nn.Module):
 
 
 class Policy(ActionModel):
-    """[2, actions]: log-probabilities, and entropies. The rows of one call have one temperature."""
+    """[2, actions]: log-probabilities, and entropies. The rows of one call have one temperature.
+
+    If a row has routes, the two rows of `routing.findings` follow.
+    """
 
     def __init__(self, model: PreTrainedModel, description: ModelDescription, fp32_head: bool = False) -> None:
         super().__init__(model, description)
@@ -82,7 +96,7 @@ class Policy(ActionModel):
         elif fp32_head:
             use_fp32_head(self.model)
 
-    def forward(self, rows: Sequence[Row], device: torch.device) -> Tensor:
+    def forward(self, rows: Sequence[Row], device: torch.device, loads: Sequence[Tensor] | None = None) -> Tensor:
         targets = np.concatenate([row.tokens[row.action_mask] for row in rows])
         (temperature,) = {float(row.temperature) if row.temperature > 0 else 1.0 for row in rows}
         if not self.description.can_pack:
@@ -90,11 +104,18 @@ class Policy(ActionModel):
             logits = plain_logits(self.model, ids).flatten(0, 1).index_select(0, places)
             every = (logits.float() / temperature).log_softmax(1)
             return torch.stack((every.gather(1, upload(targets, device)[:, None])[:, 0], entropy_of(every)))
-        packed, before = _pack(rows, device)
+        packed, before, routes = _pack(rows, device)
+        routers = list(self.description.routers.values())
+        force(self.model, routers, routes)
         # Samples that begin alike ask the head the same question.
         _, first, repeats = np.unique(before << 32 | targets, return_index=True, return_inverse=True)
         hidden = hidden_states(self.model, packed).index_select(0, upload(before[first], device))
-        return self.head(hidden, upload(targets[first], device), temperature).index_select(1, upload(repeats, device))
+        results = self.head(hidden, upload(targets[first], device), temperature).index_select(
+            1, upload(repeats, device)
+        )
+        if routes is None:
+            return results
+        return torch.cat((results, findings(self.model, routers, loads).index_select(1, upload(before, device))))
 
 
 class Critic(ActionModel):
@@ -109,7 +130,7 @@ class Critic(ActionModel):
 
     def forward(self, rows: Sequence[Row], device: torch.device) -> Tensor:
         if self.description.can_pack:
-            packed, before = _pack(rows, device)
+            packed, before, _ = _pack(rows, device)
             hidden, places = hidden_states(self.model, packed), upload(before, device)
         else:
             ids, places = _pad(rows, device)

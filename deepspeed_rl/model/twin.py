@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from . import zero
 from .arena import ALIGNMENT, Arena
 
-_NOT_INHERITED = {*vars(nn.Module()), "forward", "_compiled_call_impl"}
+_NOT_INHERITED = {*vars(nn.Module()), "forward", "_compiled_call_impl", "expand_kv", "keeps"}
 
 
 def language_model(holder: Any) -> PreTrainedModel:

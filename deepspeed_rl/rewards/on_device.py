@@ -13,8 +13,8 @@ from ..data.control import BREAK, is_rendered
 from ..data.prompts import encode_further, render
 from ..errors import InputError, warn_once
 from ..kernels.last_number import ByteTable, match_last_number
+from ..kernels.padding import upload
 from ..kernels.text_match import Mode, match_text
-from ..model.layouts import upload
 from ..model.limits import context_length
 from ..model.loading import load_classifier, load_classifier_config, load_tokenizer
 from ..model.vocabulary import Vocabulary

@@ -73,6 +73,7 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None  # None while it waits or runs
+    routes: bytearray = field(default_factory=bytearray, repr=False)  # with routing_replay: of all tokens but the last
 
     @property
     def first_version(self) -> int | None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..kernels.decode_attention import FAMILY_SIZE
+from ..kernels.padding import upload
 from ..kernels.tuning import TUNING
 from ..model.forward import logits
-from ..model.layouts import Decode, Packed, upload
+from ..model.layouts import Decode, Packed
 from . import graphs
+from .routes import RouteLog
 from .sampler_state import SamplerState
 from .scheduler import Sequence, remaining
 from .slot_table import SlotTable
@@ -24,13 +27,16 @@ GPU_BURST = 8
 class _Batch:
     """One batch size: its buffers, and the step that a graph records."""
 
-    def __init__(self, model: PreTrainedModel, slots: Tensor, size: int, burst: int) -> None:
+    def __init__(self, model: PreTrainedModel, slots: Tensor, size: int, burst: int, log: RouteLog | None) -> None:
         self.model, self.slots, device = model, slots, slots.device
         self.rows = SamplerState(size, device)
-        self.starts = torch.zeros(size, dtype=torch.int64, device=device)
+        self.starts, self.places = torch.zeros(2, size, dtype=torch.int64, device=device)
         self.turn = torch.zeros(1, dtype=torch.int64, device=device)
         self.tokens = torch.zeros(size, burst, dtype=torch.int64, device=device)
         self.logprobs = torch.zeros(size, burst, dtype=torch.float32, device=device)
+        self.results, self.log = [self.tokens, self.logprobs], log
+        if log:
+            self.results.append(torch.zeros(size, burst, log.width, dtype=log.dtype, device=device))
         self.shared = self.families = None
         if TUNING.shared_prompts and graphs.can_capture(device):
             self.shared = torch.zeros(size, dtype=torch.int64, device=device)
@@ -38,11 +44,12 @@ class _Batch:
 
     def step(self) -> None:
         rows = self.rows
-        positions = rows.position.masked_fill(rows.position >= rows.end, -1)
-        layout = Decode(self.slots, self.starts, positions, self.shared, self.families)
-        token, logprob = rows.draw(logits(self.model, Packed(rows.token, rows.position, layout)))
-        self.tokens.index_copy_(1, self.turn, token[:, None])
-        self.logprobs.index_copy_(1, self.turn, logprob[:, None])
+        is_idle = rows.position >= rows.end
+        positions, places = rows.position.masked_fill(is_idle, -1), self.places.masked_fill(is_idle, 0)
+        layout = Decode(self.slots, self.starts, positions, self.shared, self.families, places)
+        drawn = rows.draw(logits(self.model, Packed(rows.token, rows.position, layout)))
+        for result, values in zip(self.results, [*drawn, self.log.latest()] if self.log else drawn, strict=True):
+            result.index_copy_(1, self.turn, values[:, None])
         self.turn.add_(1).remainder_(self.tokens.shape[1])
 
     def load_families(self, sequences: list[Sequence]) -> None:
@@ -66,30 +73,35 @@ class _Batch:
 class Burst:
     """Decode steps that have been queued. Their results come to the host as soon as the device has them."""
 
-    def __init__(self, sequences: list[Sequence], steps: int, tokens: Tensor, logprobs: Tensor) -> None:
+    def __init__(self, sequences: list[Sequence], steps: int, results: list[Tensor], prefills: int) -> None:
         self.sequences, self.steps = sequences, steps
+        self.prefills = prefills  # that the route log had seen before it
         rows = len(sequences)
-        self._results = [x[:rows, :steps].to("cpu", non_blocking=True, copy=True) for x in (tokens, logprobs)]
-        self._done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        self._results = [x[:rows, :steps].to("cpu", non_blocking=True, copy=True) for x in results]
+        self._done = torch.cuda.current_stream().record_event() if results[0].is_cuda else None
         for sequence in sequences:
             sequence.ahead += steps
+            sequence.reached += steps
 
-    def read(self) -> Iterator[tuple[Sequence, list[int], list[float]]]:
-        """Waits. A sequence's tokens after its end are noise."""
+    def read(self) -> Iterator[tuple[Sequence, list[int], list[float], Any]]:
+        """Waits for the tokens, log-probabilities and any routes. A sequence's tokens after its end are noise."""
         if self._done:
             self._done.synchronize()
         for sequence in self.sequences:
             sequence.ahead -= self.steps
-        tokens, logprobs = self._results
-        return zip(self.sequences, tokens.tolist(), logprobs.tolist(), strict=True)
+        tokens, logprobs, *logged = self._results
+        routes = logged[0].numpy() if logged else [None] * len(tokens)
+        return zip(self.sequences, tokens.tolist(), logprobs.tolist(), routes, strict=True)
 
 
 class Decoder:
     """A row's last token and position stay on the device, so a burst can start before the one before it is read."""
 
-    def __init__(self, model: PreTrainedModel, max_slots: int, use_graphs: bool, max_burst: int | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, max_slots: int, use_graphs: bool, max_burst: int | None, log: RouteLog | None
+    ) -> None:
         """`max_slots` bounds the summed lengths of the rows."""
-        self.model, self.device = model, model.device
+        self.model, self.device, self._log = model, model.device, log
         is_gpu = graphs.can_capture(self.device)
         self.burst = min(GPU_BURST, max_burst or GPU_BURST) if is_gpu else 1
         self.overlaps = is_gpu and TUNING.overlapped_bursts
@@ -109,7 +121,7 @@ class Decoder:
         steps = min(self.burst, max(remaining(s.completion) - s.ahead for s in sequences))
         for _ in range(steps):
             step()
-        return Burst(sequences, steps, batch.tokens, batch.logprobs)
+        return Burst(sequences, steps, batch.results, self._log.prefills if self._log else 0)
 
     def release(self) -> None:
         self._sequences, self._current = [], None
@@ -123,16 +135,18 @@ class Decoder:
         earlier = self._current[0].rows if self._current else None
         batch.rows.load([s.completion for s in sequences[len(kept) :]], earlier, kept)
         batch.starts[: len(sequences)] = upload([self._table.starts[s] for s in sequences], self.device)
+        batch.places[: len(sequences)] = upload([s.place for s in sequences], self.device)
         batch.load_families(sequences)
         self._sequences = sequences
         return batch, step
 
     def _batch(self, rows: int) -> tuple[_Batch, graphs.DecodeStep]:
         if self._recorder is None:
-            batch = _Batch(self.model, self._table.slots, rows, self.burst)
+            batch = _Batch(self.model, self._table.slots, rows, self.burst, self._log)
             return batch, batch.step
         size = graphs.padded_size(rows)
         if size not in self._captured:
-            batch = _Batch(self.model, self._table.slots, size, self.burst)  # all idle, so warming up writes no KV
+            # All its rows are idle, so warming up writes no KV.
+            batch = _Batch(self.model, self._table.slots, size, self.burst, self._log)
             self._captured[size] = batch, self._recorder.capture(batch.step)
         return self._captured[size]

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..config.rollout import RolloutConfig
 from ..errors import InputError, suggest
-from ..model.compatibility import UnsupportedModel
+from ..model.tracing import UnsupportedModel
 from ..plugins import load_object
 from .base import RolloutEngine, adopt
 from .engines.hf import HFRollout

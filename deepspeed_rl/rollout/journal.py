@@ -21,7 +21,10 @@ def _request(completion: Completion) -> int:
 
 
 def _saved(completion: Completion) -> dict[str, Any]:
-    return {name: getattr(completion, name) for name in SAVED_FIELDS} | {"request": _request(completion)}
+    return {name: getattr(completion, name) for name in SAVED_FIELDS} | {
+        "request": _request(completion),
+        "routes": bytes(completion.routes),
+    }
 
 
 class Journal:
@@ -38,6 +41,7 @@ class Journal:
         if isinstance(saved, dict) and saved["request"] == _request(completion):
             engine.interrupt(completion)
             vars(completion).update({name: saved[name] for name in SAVED_FIELDS})
+            completion.routes = bytearray(saved.get("routes", b""))
             if completion.finish_reason in (None, "interrupted"):
                 completion.finish_reason = "interrupted"
                 engine.resume(completion)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.padding import upload
 from ..kernels.sampler import sample
-from ..model.layouts import upload
 from .base import MAX_EOS_IDS, Completion
 from .scheduler import length, remaining
 

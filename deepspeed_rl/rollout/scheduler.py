@@ -3,10 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from .base import Completion
-from .slots import Node, SlotPool, Slots
+from .places import PlacePool
+from .slots import Node, Prefill, SlotPool, Slots
 
 
 @dataclass(eq=False)
@@ -17,14 +17,9 @@ class Sequence:
     node: Node  # the prefix that it holds in the pool's tree
     shared: int  # that prefix's length; the slots after it are its own
     slots: Slots
+    reached: int  # its length on the device after all queued steps, unless it ends there before
+    place: int = 0  # of its state, in a model that has one
     ahead: int = 0  # decode steps that have been queued on the device, and not read yet
-
-
-class Prefill(NamedTuple):
-    """Tokens whose KV goes to the last of `slots`; the slots before hold their prefix."""
-
-    tokens: list[int]
-    slots: Slots
 
 
 def length(completion: Completion) -> int:
@@ -49,12 +44,14 @@ class Scheduler:
     def __init__(self, max_rows: int) -> None:
         self.max_rows = max_rows
         self.pool = SlotPool(0)
+        self.places: PlacePool | None = None
         self.waiting: OrderedDict[Completion, None] = OrderedDict()
         self.running: dict[Completion, Sequence] = {}  # oldest first
         self.set_aside = 0
 
-    def reset(self, capacity: int, waiting: Iterable[Completion] = ()) -> None:
-        """Forgets all KV, and starts again with these requests."""
+    def reset(self, capacity: int, places: int = 0, waiting: Iterable[Completion] = ()) -> None:
+        """Forgets all KV and states, and starts again with these requests."""
+        self.places = PlacePool(places) if places else None
         self.waiting, self.running, self.pool = OrderedDict.fromkeys(waiting), {}, SlotPool(capacity)
 
     def add(self, completion: Completion) -> None:
@@ -73,7 +70,11 @@ class Scheduler:
             tokens = _cacheable(completion)
             node, known = self.pool.hold(tokens)
             self.pool.free(sequence.slots[sequence.shared : len(known)] + sequence.slots[len(tokens) :])
-            self.pool.release(self.pool.extend(node, tokens[len(known) :], sequence.slots[len(known) : len(tokens)]))
+            node = self.pool.extend(node, tokens[len(known) :], sequence.slots[len(known) : len(tokens)])
+            if self.places:  # a state cannot go back, and the device goes on past a stop string or an interruption
+                is_there = completion.finish_reason in ("eos", "length") or sequence.reached == length(completion)
+                self.places.give_back(sequence.place, node if is_there else None)
+            self.pool.release(node)
             self.pool.release(sequence.node)
 
     def schedule(self, steps: int) -> list[Prefill]:
@@ -89,26 +90,36 @@ class Scheduler:
             if needed > 0 and completion in self.running:
                 sequence.slots += self.pool.take(needed)
         prefills = []
-        while self.waiting and (prefill := self._start(next(iter(self.waiting)), steps)):
-            prefills.append(prefill)
+        while self.waiting and (started := self._start(next(iter(self.waiting)), steps)):
+            prefills += started
+        if self.places:
+            self.places.unpin()
         if self.waiting and not self.running:  # the cache has shrunk since the request was added
             self.add(next(iter(self.waiting)))
-        return [prefill for prefill in prefills if prefill.tokens]
+        return [prefill for prefill in prefills if prefill.tokens or prefill.place]
 
-    def _start(self, completion: Completion, steps: int) -> Prefill | None:
+    def _start(self, completion: Completion, steps: int) -> list[Prefill] | None:
         if len(self.running) >= min(self.max_rows, completion.sampling.continuous_batch_size or self.max_rows):
             return None
+        if self.places and not self.places.can_start:
+            return None
         tokens = _cacheable(completion)
-        node, slots = self.pool.hold(tokens)
+        branch, slots = self.pool.hold(tokens)
         known = len(slots)
         needed = _slots_for(completion, steps) - known
         next_burst = steps * (len(self.running) + 1) if self.running else 0
         if needed + next_burst > self.pool.available:  # it would be set aside at once
-            self.pool.release(node)
+            self.pool.release(branch)
             return None
         slots += self.pool.take(needed)
         # Entered before it is computed, so that the prompt's other samples find it.
-        node = self.pool.extend(node, tokens[known:], slots[known : len(tokens)])
+        node = self.pool.extend(branch, tokens[known:], slots[known : len(tokens)])
         del self.waiting[completion]
-        self.running[completion] = Sequence(completion, node, len(tokens), slots)
-        return Prefill(tokens[known:], slots[: len(tokens)])
+        if self.places:
+            prefills = self.places.start(branch, known, node, tokens, slots)
+        else:
+            prefills = [Prefill(tokens[known:], slots[: len(tokens)])]
+        self.running[completion] = Sequence(
+            completion, node, len(tokens), slots, length(completion), prefills[-1].place
+        )
+        return prefills

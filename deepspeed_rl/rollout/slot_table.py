@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from ..kernels.padding import upload
 from ..model.arena import Arena
-from ..model.layouts import upload
 from .scheduler import Sequence
 from .slots import no_slots
 

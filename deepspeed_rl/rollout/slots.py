@@ -5,13 +5,25 @@ from __future__ import annotations
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 Slots: TypeAlias = "array[int]"
 
 
 def no_slots() -> Slots:
     return array("i")
+
+
+class Prefill(NamedTuple):
+    """Tokens whose KV goes to the last of `slots`; the slots before hold their prefix.
+
+    In a model with states, they continue a copy at `place` of the state at `source`.
+    """
+
+    tokens: list[int]
+    slots: Slots
+    source: int = 0
+    place: int = 0
 
 
 @dataclass(eq=False, repr=False)

@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -80,8 +79,7 @@ class Loop:
         with explaining("loading"):
             models = Models(job.config, job.start, deepspeed, plan, is_resumed=progress.start_weights is not None)
             check_weights(progress, models, folder.path)
-            kv_tokens = plan.kv_tokens(models.policy.description)
-            rollout = replace(rl.rollout, kv_cache_tokens=kv_tokens) if rl.memory_limit_gb else rl.rollout
+            rollout = plan.rollout(models.policy.description) if rl.memory_limit_gb else rl.rollout
             collector = start_generation(job, models.policy.engine, rollout, watch, stack)
             limits = BatchLimits(device, deepspeed.update_size, plan.token_budget, deepspeed.micro_batch_size)
             self._step = Step(collector, models, job.algorithm, limits, callbacks)

@@ -25,7 +25,8 @@ class Algorithm:
     @property
     def skips_zero_advantage(self) -> bool:
         s = self.settings
-        return s.loss in losses.LOSSES and not s.entropy_coef and not (s.kl_coef and s.kl_in == "loss")
+        has_other_terms = s.entropy_coef or s.balance_coef or (s.kl_coef and s.kl_in == "loss")
+        return s.loss in losses.LOSSES and not has_other_terms
 
     def advantages(self, rollouts: Rollouts) -> Tensor:
         """One for each action."""

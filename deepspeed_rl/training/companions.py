@@ -15,10 +15,10 @@ from .step_data import MicroBatch, StepData
 
 
 @torch.no_grad()
-def _for_each_action(engine: Any, data: StepData) -> Tensor:
+def _for_each_action(engine: Any, data: StepData, replays: bool = False) -> Tensor:
     """A model's first result, on every rank."""
     results = data.on_device(torch.zeros(data.actions))
-    for batch in data.pack(torch.ones(data.actions, dtype=torch.bool), engine.description):
+    for batch in data.pack(torch.ones(data.actions, dtype=torch.bool), engine.description, replays=replays):
         results[batch.places] = engine(batch.rows, data.device)[0]
     dist.all_reduce(results)
     return results[: data.actions].cpu().double()
@@ -31,7 +31,7 @@ def consult(models: Models, data: StepData, rollouts: Rollouts) -> tuple[Tensor 
         with models.reference() as engine:
             reference = _for_each_action(engine, data)
     if models.teacher or (reference is not None and settings.kl_in == "reward"):
-        old = rollouts.old_logprobs = _for_each_action(models.policy.engine, data)
+        old = rollouts.old_logprobs = _for_each_action(models.policy.engine, data, replays=True)
         if models.teacher:
             rollouts.teacher_logprobs = _for_each_action(models.teacher, data)
             metrics["kl/teacher"] = float((old - rollouts.teacher_logprobs).mean())
@@ -55,7 +55,8 @@ def train_critic(critic: Learner, data: StepData, rollouts: Rollouts, gains: Ten
         new, clip = critic.engine(batch.rows, data.device)[0], rollouts.settings.critic.value_clip
         return (weight[batch.places] * losses.value_loss(new, old[batch.places], target[batch.places], clip)).sum()
 
-    for batches in [data.pack(own & counts, critic.description) for own in data.updates()] * rollouts.settings.epochs:
+    plans = [data.pack(own & counts, critic.description, replays=False) for own in data.updates()]
+    for batches in plans * rollouts.settings.epochs:
         critic.update(loss, batches)
     norm, skipped = critic.take_norms()
     mean, error = float(values[counts].mean()), float((returns - values)[counts].square().mean())

@@ -14,9 +14,10 @@ from ..algorithms.advantages import Rollouts, overlong_penalty
 from ..algorithms.losses import average_weights
 from ..config.algorithm import AlgorithmSettings
 from ..experience import Experience, episode_reward
+from ..kernels.padding import upload
 from ..model.description import ModelDescription
-from ..model.layouts import upload
 from ..model.policy import Row
+from ..model.routing import Router, read_routes
 from .packing import plan_micro_batches
 
 # ZeRO needs as many passes on every rank. A rank that has run out computes this, with a weight of zero.
@@ -41,8 +42,9 @@ def _flat(parts: Iterable[list[float] | np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate([np.zeros(0), *parts]))
 
 
-def _row(e: Experience) -> Row:
-    return Row(e.array("tokens").astype(np.int64), e.array("action_mask"), e.temperature or 1.0)
+def row_of(e: Experience, routers: Sequence[Router]) -> Row:
+    tokens = e.array("tokens").astype(np.int64)
+    return Row(tokens, e.array("action_mask"), e.temperature or 1.0, read_routes(e.routes, len(tokens) - 1, routers))
 
 
 def _turn_rewards(e: Experience) -> list[float]:
@@ -117,16 +119,19 @@ class StepData:
     def groups_with(self, is_wanted: Tensor) -> int:
         return len(self.groups[self.episode[is_wanted].unique_consecutive()].unique())
 
-    def pack(self, is_wanted: Tensor, model: ModelDescription, with_current: bool = False) -> list[MicroBatch]:
-        """This rank's share of the sequences that have one of these actions."""
+    def pack(
+        self, is_wanted: Tensor, model: ModelDescription, with_current: bool = False, replays: bool = True
+    ) -> list[MicroBatch]:
+        """This rank's share of the sequences that have one of these actions. Only the policy `replays` their routes."""
         budget, max_rows = self._limits.micro_batch_tokens, self._limits.micro_batch_rows
         chosen = self._sequences_with(is_wanted)
         if with_current and not self.is_current[is_wanted].any():  # so that logprob_gap is measured
             chosen = sorted({*chosen, *self._sequences_with(self.is_current)[:1]})
-        rows = [_row(self.sequences[i]) for i in chosen]
+        routers = list(model.routers.values()) if replays and model.can_pack else []
+        rows = [row_of(self.sequences[i], routers) for i in chosen]
         group_of = self.groups[[self.episode_of[i] for i in chosen]].tolist()
         groups = [list(group) for _, group in itertools.groupby(range(len(chosen)), group_of.__getitem__)]
-        inputs = [row.tokens[:-1] for row in rows]
+        inputs = [row.inputs() for row in rows]
         if inputs and not model.can_pack:  # every row is as long as the longest
             max_rows = min(max_rows or len(rows), max(1, budget // max(map(len, inputs))))
         batches = []

@@ -62,7 +62,7 @@ def _checked(given: Experience, its_id: ExperienceId, version: int, temperature:
         None if given.reward is None else _number(given.reward, "A reward"), its_id,
         {key: _number(value, f"The metric {key!r}") for key, value in given.metrics.items()}, dict(given.info),
         list(given.turn_lengths) or [actions], [_number(value, "A reward") for value in given.turn_rewards],
-        temperature=temperature,
+        temperature=temperature, routes=bytes(given.routes),
     )  # fmt: skip
     if given.temperature not in (None, temperature):
         raise ValueError(

@@ -45,6 +45,7 @@ class Transcript:
         sequence.tokens += prompt[len(sequence.tokens) :] + reply
         sequence.logprobs += completion.logprobs
         sequence.versions += completion.versions
+        sequence.routes += completion.routes[len(sequence.routes) :]
         sequence.turn_lengths.append(len(reply))
         sequence.finish_reason = completion.finish_reason or "interrupted"
         return sequence
@@ -92,4 +93,5 @@ def experience_of(completion: Completion, its_id: ExperienceId, **metrics: float
         info={"model_version": completion.first_version or 0, "use_count": 0},
         turn_lengths=[len(reply)],
         temperature=completion.sampling.temperature,
+        routes=bytes(completion.routes),
     )

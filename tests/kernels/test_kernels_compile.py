@@ -11,5 +11,5 @@ def test_every_kernel_compiles(architecture, tmp_path):
     tiny.assert_succeeded(result)
     shared_memory = json.loads(result.stdout.splitlines()[-1])
     source = "".join(path.read_text() for path in (tiny.ROOT / "kernels").glob("*.py"))
-    assert set(shared_memory) == set(re.findall(r"^ +(_\w+)\[.*\]\(", source, re.MULTILINE))
+    assert set(shared_memory) == set(re.findall(r"(?:^ +(?=_\w+\[.*\]\()|_launch\(\s*)(_\w+)", source, re.MULTILINE))
     assert max(shared_memory.values()) <= 99 * 1024  # what the smallest Ampere card has

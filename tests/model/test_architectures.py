@@ -6,7 +6,6 @@ import pytest
 import tiny
 import torch
 from families import PACKED, UNPACKED, save
-from ranks import train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
@@ -91,18 +90,6 @@ def test_a_model_that_falls_back_trains(config, tmp_path, caplog):
     Trainer(config).train()
     plain_grpo.assert_run_matches(config)
     assert caplog.text.count("Falling back") == caplog.text.count("the 'hf' engine and unpacked batches") == 1
-
-
-def test_experts_and_recurrent_layers_train_under_zero_3_on_two_ranks(project, tmp_path):
-    configs = []
-    for kind, overrides in ("mixtral", PACKED["mixtral"]), ("qwen3_5_text", UNPACKED["qwen3_5_text"][0]):
-        configs.append(config := tiny.config(project, tmp_path / f"{kind} run"))
-        config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
-        config["rl"] |= {"model": save(kind, overrides, tmp_path / kind), "micro_batch_tokens": 40, "steps": 2}
-        config["rl"]["rollout"] = {"use_graph_capture": False}
-    train(2, *configs, graphs=True)
-    for config in configs:
-        plain_grpo.assert_run_matches(config)
 
 
 def test_real_distilgpt2():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from families import TODAY
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
@@ -52,3 +53,32 @@ def test_prefill_and_decode_compile_once_each_for_all_sizes(compiler, tokenizer,
     prefill, decode = (graph.code for graph in compiler.graphs if "return" in graph.code)
     assert "prefill_attention" in prefill and "decode_attention" in decode
     assert decode.count("deepspeed_rl.linear.default(") == 5  # of seven layers
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "granitemoehybrid", "gpt_oss", "deepseek_v3"])
+def test_todays_layers_decode_without_a_break_and_once_for_all_sizes(compiler, kind, stand_in_graphs, monkeypatch):
+    from deepspeed_rl.rollout import graphs
+
+    monkeypatch.setattr(graphs.GraphRecorder, "capture", lambda _, step: step)
+    model = tiny.model(kind, **TODAY[kind])
+    rollout = build_rollout(RolloutConfig(use_graph_capture=True, kv_cache_tokens=4096, routing_replay=True), model)
+    with torch._dynamo.config.patch(error_on_recompile=False):
+        for samples in 9, 20:
+            sampling = SamplingConfig(9, n_samples_per_prompt=samples)
+            tiny.assert_plain_logprobs(model, rollout.generate(tiny.request(tiny.prompts(6, 9)), sampling))
+    assert compiler.frame_count == 2 and any("expert_product" in graph.code for graph in compiler.graphs)
+
+
+def test_experts_and_sinks_compile_for_training_with_replay(compiler, monkeypatch):
+    monkeypatch.setattr(packed_attention, "GPU_HAS_FLASH", True)
+    meta, layers = torch.device("meta"), {"layer_types": ["sliding_attention"] * 2}
+    policy = tiny.policy(tiny.model("gpt_oss", **TODAY["gpt_oss"] | layers).to(meta, torch.bfloat16))
+    assert len(compile_layers(policy.model)) == 2
+    for lengths in (30,), (9, 2, 5), (100, 70):
+        rows = [
+            Row(np.array(x), np.arange(len(x)) > 0, 1.0, np.ones((len(x) - 1, 4), np.uint8))
+            for x in tiny.prompts(*lengths)
+        ]
+        policy(rows, meta, torch.ones(2, 4, device=meta).unbind()).sum().backward()
+    assert "flash_attention" in compiler.graphs[-1].code and "expert_product" in compiler.graphs[-1].code
+    assert all(parameter.grad is not None for parameter in policy.parameters())

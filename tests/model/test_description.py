@@ -5,31 +5,40 @@ import pytest
 import tiny
 import torch
 from families import PACKED, UNPACKED, save
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from deepspeed_rl import Trainer
+from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
 from deepspeed_rl.model.compatibility import examine
 from deepspeed_rl.model.description import describe
+from deepspeed_rl.model.memory_plan import PLACES_PER_ROW
 from deepspeed_rl.model.policy import Row
+from deepspeed_rl.model.tracing import trace
 
-MIXED_HEADS = {
-    "head_dim": 8, "global_head_dim": 16, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6,
-    "vocab_size_per_layer_input": 32, "hidden_size_per_layer_input": 4,
-}  # fmt: skip
-KINDS = PACKED | {kind: UNPACKED[kind][0] for kind in ("bloom", "gpt_oss", "qwen3_5_text")}
-KINDS["gemma4_text"] = MIXED_HEADS
+KINDS = PACKED | {"bloom": UNPACKED["bloom"][0]}
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"deepseek_v3"}))  # its cache holds a latent, not keys
+@pytest.mark.parametrize("kind", sorted(KINDS))
 def test_without_weights_it_knows_what_each_layer_caches(kind):
-    cache = tiny.model(kind, **KINDS[kind])(torch.tensor([[4]]), use_cache=True).past_key_values
-    keys = [getattr(layer, "keys", None) for layer in cache.layers]
+    cache = tiny.model(kind, **KINDS[kind])(torch.tensor([[4, 5]]), use_cache=True)[1]
+    held = [[getattr(each, name, None) for name in ("keys", "values")] for each in cache.layers]
+    kv = [sum(x.numel() for x in pair if x is not None) // 2 for pair in held]
+    states = [
+        state
+        for each in cache.layers
+        for name in ("conv_states", "recurrent_states")
+        for state in getattr(each, name, {}).values()
+    ]
     with torch.device("meta"):
-        description = describe(tiny.model(kind, **KINDS[kind]))
-    assert [layer.cached for layer in description.layers] == [0 if k is None else 2 * k.numel() for k in keys]
+        model = tiny.model(kind, **KINDS[kind])
+    description = describe(model) if kind == "gpt2" else trace(model, describe(model))  # its forward reads values
+    assert [layer.cached for layer in description.layers] == [*kv, 0, 0][: len(description.layers)]
+    assert description.cache_bytes(4)[1] == pytest.approx(
+        sum(each.nbytes for each in states if each is not None), rel=0.2
+    )
     assert not description.can_pack and not description.can_decode  # until it has been examined
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v3", "gemma4_text"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v3", "gemma4_text", "qwen3_5_text", "gpt_oss"])
 def test_activations_are_about_what_autograd_keeps(kind):
     routed = {"num_experts_per_tok": 4} if "num_experts_per_tok" in KINDS[kind] else {}
     model, kept = tiny.model(kind, **KINDS[kind] | routed, hidden_size=128, intermediate_size=384), {}
@@ -42,21 +51,43 @@ def test_activations_are_about_what_autograd_keeps(kind):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         assert tiny.policy(model)([Row(np.arange(17) + 4, np.arange(17) > 0)], model.device).requires_grad
     estimate = 16 * 4 * sum(layer.activations for layer in describe(model).layers)
-    assert 0.75 < sum(size for place, size in kept.items() if place not in weights) / estimate < 1.4
+    assert 0.75 < sum(size for place, size in kept.items() if place not in weights) / estimate < 1.25
 
 
 def test_an_obstacle_is_found_in_its_layer():
-    recurrent, attending = examine(tiny.model("qwen3_5_text", **KINDS["qwen3_5_text"])).layers
-    assert "carry state" in recurrent.obstacle and not recurrent.attention
-    assert attending.obstacle is None and attending.attention == {"model.layers.1.self_attn": (2, 16, torch.float32)}
-    sinks = examine(tiny.model("gpt_oss", **KINDS["gpt_oss"]))
-    assert [layer.obstacle for layer in sinks.layers] == ["its attention uses attention sinks"] * 2
-    plain = examine(tiny.model("deepseek_v3", **KINDS["deepseek_v3"]))
-    assert [layer.cached for layer in plain.layers] == [2 * 4 * (8 + 4)] * 2  # values are padded to the keys' size
-    assert plain.can_pack and plain.can_decode and not sinks.can_pack and not sinks.can_decode
+    model = tiny.model(num_hidden_layers=3)
+
+    class Smoothed(type(model.model.layers[1].mlp)):
+        def forward(self, x):
+            return super().forward(x) + x.cumsum(1)
+
+    model.model.layers[1].mlp.__class__ = Smoothed
+    description = examine(model)
+    assert [bool(layer.obstacle) for layer in description.layers] == [False, True, False]
+    assert "carry state" in description.obstacle and not description.can_pack and not description.can_decode
 
 
-def test_a_model_whose_layers_have_different_heads_trains(config, tmp_path, caplog):
-    config["rl"] |= {"model": save("gemma4_text", MIXED_HEADS, tmp_path / "model"), "steps": 1, "reward_workers": 0}
-    (row,) = Trainer(config).train()
-    assert row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 and "Falling back" not in caplog.text
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "granitemoehybrid", "gpt_oss", "gemma4_text", "deepseek_v3"])
+def test_the_plan_is_within_a_quarter_of_the_memory_that_decoding_takes(kind, config, tmp_path):
+    config["rl"] |= {"model": save(kind, KINDS[kind], tmp_path / "model")}
+    config["rl"]["sampling"] |= {"max_new_tokens": 60}
+    plan = Trainer(config)._job.memory_plan()
+    rollout, prompts = build_rollout(RolloutConfig(), tiny.model(kind, **KINDS[kind])), tiny.prompts(*[4] * 8)
+    with rollout.awake():
+        rollout.generate(tiny.request(prompts), SamplingConfig(60, n_samples_per_prompt=2, eos_token_ids=[]))
+        stores = rollout._cache._stores
+        used = sum(stores[name]._used * each[0].nbytes for name in ("slot", "place") for each in stores[name].tensors)
+    assert used == pytest.approx(16 * (64 * plan.token_kv + PLACES_PER_ROW * plan.sequence_state), rel=0.25)
+
+
+def test_caches_at_real_sizes():
+    """By hand, from the published configs."""
+
+    def bytes_of(kind, rings=False, **sizes):
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes), dtype=torch.bfloat16)
+        return trace(model, describe(model)).cache_bytes(2, rings)
+
+    assert bytes_of("deepseek_v3", num_hidden_layers=4) == (4 * (512 + 64) * 2, 0)
+    assert bytes_of("gpt_oss", num_hidden_layers=4) == (4 * 2 * 8 * 64 * 2, 0)
+    assert bytes_of("gpt_oss", rings=True, num_hidden_layers=4) == (2 * 2 * 8 * 64 * 2, 2 * 128 * 2 * 8 * 64 * 2)

@@ -10,7 +10,11 @@ from triton.runtime.jit import JITFunction
 
 from deepspeed_rl.kernels import (
     decode_attention,
+    delta_step,
+    experts,
+    flash_attention,
     last_number,
+    latent_attention,
     logprobs,
     prefill_attention,
     sampler,
@@ -56,6 +60,29 @@ for dtype, rows, heads, kv_heads, dim, window, softcap in [
     decode_attention.attend_triton(q, k, k, cache, ints.int(), ints, ints, 0.1, window, softcap, ints, families)
     for offsets in ints[:2].int(), ints.int():
         prefill_attention.attend_in_place(q, cache, ints, offsets, offsets, 8, 0.1, window, softcap)
+
+for dtype, heads, kv_heads, dim, window, softcap, sinks in [
+    (torch.bfloat16, 64, 8, 64, 128, 0.0, torch.zeros(64, dtype=torch.bfloat16)),
+    (torch.float16, 8, 4, 256, 0, 50.0, None),
+    (torch.bfloat16, 8, 1, 512, 0, 0.0, None),
+]:
+    q, k, cache = (torch.zeros(s, dtype=dtype) for s in ((8, heads, dim), (8, kv_heads, dim), (1, kv_heads, 2, dim)))
+    offsets, options = ints.int(), (0.1, window, softcap)
+    decode_attention.attend_triton(q, k, k, cache, offsets, ints, ints, *options, sinks=sinks)
+    prefill_attention.attend_in_place(q, cache, ints, offsets, offsets, 8, *options, sinks)
+    _, lse = flash_attention.flash_attention(q, k, k, sinks, offsets, offsets, 8, *options)
+    flash_attention.attention_gradients(q, k, k, offsets, offsets, lse, q, lse, 8, *options)
+
+for dtype in torch.bfloat16, torch.float32:
+    q, weight = torch.zeros(8, 16, 576, dtype=dtype), torch.zeros(7, 768, 256, dtype=dtype)
+    latent_attention.attend_triton(q, q[:, 0], q[:, 0], ints.int(), ints, ints, 0.1, 512)
+    q = q[:, :, :128]
+    delta_step.step_triton(q, q, q, q[:, :, 0].float(), q[:, :, 0], torch.zeros(2, 16, 128, 128), ints)
+    for rows in 8, 1024:
+        x = torch.zeros(rows, 256, dtype=dtype)
+        experts.multiply_triton(x, weight, ints)
+    experts.multiply_triton(torch.zeros(1024, 768, dtype=dtype), weight.mT, ints)
+    experts.outer_products_triton(x, x, ints)
 
 for dtype, vocab, transform in (torch.bfloat16, 151936, (1.0, 0.0, 1.0)), (torch.float32, 50, (0.5, 30.0, 0.7)):
     logits = torch.zeros(8, vocab, dtype=dtype)

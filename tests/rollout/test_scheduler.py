@@ -4,6 +4,7 @@ import random
 
 import pytest
 import tiny
+from families import PACKED
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
 
@@ -19,6 +20,9 @@ def assert_every_slot_is_in_one_place(scheduler):
     for sequence in scheduler.running.values():
         slots += sequence.slots[sequence.shared :]
     assert sorted(slots) == list(range(pool.touched)) and pool.touched <= CACHE
+    if places := scheduler.places:
+        taken = [*places._free, *places._stored.values(), *(each.place for each in scheduler.running.values())]
+        assert sorted(taken) == list(range(1, places.touched)) and places.touched <= places.capacity
 
 
 def random_request(rng, earlier):
@@ -34,13 +38,18 @@ def random_request(rng, earlier):
     )  # fmt: skip
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_every_request_gets_the_tokens_that_it_gets_alone(seed, tokenizer, request):
-    rng, model, graphs = random.Random(seed), tiny.model("mistral", sliding_window=9), seed % 2 == 1
-    alone = build_rollout(RolloutConfig(), model, tokenizer)
+KINDS = ["llama", "llama", "mistral", "qwen3_5_moe_text", "mamba", "gemma4_text", "deepseek_v3", "granitemoehybrid"]
+
+
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS)))
+def test_every_request_gets_the_tokens_that_it_gets_alone(seed, kind, tokenizer, request, monkeypatch):
+    monkeypatch.setattr("deepspeed_rl.rollout.places.BRANCH_TOKENS", 3)
+    rng, model, graphs = random.Random(seed), tiny.model(kind, **PACKED[kind]), seed % 2 == 1
+    alone = build_rollout(RolloutConfig(routing_replay=True), model, tokenizer)
     if graphs:
         request.getfixturevalue("stand_in_graphs")
     config = RolloutConfig("hybrid_engine", graphs, 6, CACHE, prefill_tokens=7, compile=False, new_tokens_per_chunk=3)
+    config.routing_replay = True
     rollout, completions, paused, interruptions = build_rollout(config, model, tokenizer), [], [], 0
     with rollout.awake():
         while len(completions) < 40 or any(c.finish_reason in (None, "interrupted") for c in completions):
@@ -55,7 +64,7 @@ def test_every_request_gets_the_tokens_that_it_gets_alone(seed, tokenizer, reque
             assert_every_slot_is_in_one_place(rollout._scheduler)
         assert rollout._scheduler.pool.available == CACHE
     assert interruptions and rollout._scheduler.set_aside
-    assert {c.finish_reason for c in completions} == {"eos", "stop", "length"}
+    assert {c.finish_reason for c in completions} == {"eos", "stop", "length"} or kind == "mamba"  # it repeats itself
 
     for completion in completions:
         with alone.awake():
@@ -64,3 +73,8 @@ def test_every_request_gets_the_tokens_that_it_gets_alone(seed, tokenizer, reque
                 pass
         assert (completion.generated_ids, completion.finish_reason) == (expected.generated_ids, expected.finish_reason)
         assert completion.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+        assert completion.routes == expected.routes
+        plain = tiny.plain_logprobs(
+            model, completion.prompt_ids, completion.generated_ids, completion.sampling.temperature or 1
+        )
+        assert completion.logprobs == pytest.approx(plain.tolist(), abs=2e-4)

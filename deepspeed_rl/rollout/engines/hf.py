@@ -82,7 +82,7 @@ class HFRollout(LocalEngine):
         with exact_products():
             probe = in_fp32(twin.model, stock_attention(twin.model)) or twin.model
             self._can_pad, self._generate = _generate_is_right(probe, [[7] * 9]), _generate
-            can_generate = self._can_pad or _generate_is_right(probe, [])
+            can_generate = self._can_pad or _generate_is_right(probe, [[7] * 3])
         if not can_generate:
             logger.warning("`generate` does not match this model's forward, so decoding falls back to using no cache.")
             self._generate = _generate_without_cache

@@ -1,15 +1,20 @@
 """The hybrid engine: continuous batching over a paged KV cache, on the training weights."""
 
+from transformers import PreTrainedModel
+
 from ...model.attention import PACKED
-from ...model.compatibility import UnsupportedModel, description_of
+from ...model.compatibility import description_of
 from ...model.forward import compile_layers, use_decode_products
 from ...model.merging import MergedProducts
+from ...model.packed_model import use_our_routes
+from ...model.tracing import UnsupportedModel
 from ...model.twin import Twin
 from .. import graphs
 from ..base import Completion
 from ..decoder import Burst, Decoder
 from ..kv_cache import KVCache
 from ..prefill import prefill
+from ..routes import RouteLog
 from ..scheduler import Scheduler, remaining
 from .local import LocalEngine, decoding
 
@@ -24,40 +29,62 @@ class HybridEngineRollout(LocalEngine):
         config, self._description = self.config, description_of(twin.model)
         if not self._description.can_decode:
             raise UnsupportedModel(self._description.obstacle)
+        use_our_routes(twin.model, self._description)
         if twin.device.type == "cpu":
             use_decode_products(twin.model)
         self._products = MergedProducts(twin.model)
-        use_graphs = config.use_graph_capture and graphs.can_capture(twin.device)
-        if use_graphs if config.compile is None else config.compile:
+        self._use_graphs = config.use_graph_capture and graphs.can_capture(twin.device)
+        if self._use_graphs if config.compile is None else config.compile:
             compile_layers(twin.model)
         self._scheduler = Scheduler(config.max_batch_size)
         self._queued: Burst | None = None
-        self._cache = KVCache(twin.model, self._description, config.kv_cache_tokens)
-        longest = min(self.limits.context, self._cache.max_slots)
-        self._decoder = Decoder(twin.model, config.max_batch_size * longest, use_graphs, config.new_tokens_per_chunk)
+        records_routes = config.routing_replay and self._description.routers
+        self._routes = RouteLog(twin.model, self._description) if records_routes else None
+        self._build_cache(twin.model, ring_size=0)
+
+    def _build_cache(self, model: PreTrainedModel, ring_size: int) -> None:
+        config = self.config
+        self._cache = KVCache(model, self._description, config, ring_size)
+        slots = config.max_batch_size * min(self.limits.context, self._cache.max_slots)
+        self._decoder = Decoder(model, slots, self._use_graphs, config.new_tokens_per_chunk, self._routes)
 
     def shutdown(self) -> None:
         was_built = self._twin is not None
         super().shutdown()
         if was_built:
-            del self._cache, self._decoder, self._products
+            del self._cache, self._decoder, self._products, self._routes
 
     def _wake(self) -> None:
         super()._wake()
         self._products.refresh()
-        self._cache.wake()
-        self._scheduler.reset(self._cache.capacity, self._open)
+        self._wake_cache()
+
+    def _wake_cache(self) -> None:
+        with decoding(self._decoder.device):
+            self._cache.wake()
+        self._scheduler.reset(self._cache.capacity, self._cache.places, self._open)
 
     def _sleep(self) -> None:
         super()._sleep()
         if self._twin:
-            self._scheduler.reset(0)
-            self._queued = None
             self._products.release()
-            self._decoder.release()
-            self._cache.release()
+            self._release_cache()
+
+    def _release_cache(self) -> None:
+        self._scheduler.reset(0)
+        self._queued = None
+        self._decoder.release()
+        self._cache.release()
+        if self._routes:
+            self._routes.reset()
 
     def _admit(self, completion: Completion) -> None:
+        longest = len(completion.prompt_ids) + completion.sampling.max_new_tokens
+        if not self._cache.ring_size and (ring_size := self._description.ring_size(longest)):
+            self._release_cache()  # once: shorter sequences are better off sharing their prompts' slots
+            with decoding(self._decoder.device):
+                self._build_cache(self._decoder.model, ring_size)
+            self._wake_cache()
         self._scheduler.add(completion)
 
     def _dismiss(self, completion: Completion) -> None:
@@ -66,16 +93,25 @@ class HybridEngineRollout(LocalEngine):
             self._queued = None
 
     def _abort(self, error: BaseException) -> None:
-        self._scheduler.reset(self._cache.capacity)  # the tree may list KV that was never written
+        self._scheduler.reset(self._cache.capacity, self._cache.places)  # the tree may list KV that was never written
         super()._abort(error)
 
     def _advance(self) -> None:
         """Reads one burst. A GPU gets the next one first, so that it works while the host does."""
         burst = self._queued or self._queue_burst()
         self._queued = self._queue_burst() if self._decoder.overlaps else None
-        for sequence, tokens, logprobs in burst.read() if burst else ():
+        if burst is None:
+            return
+        results, log = burst.read(), self._routes
+        if log:
+            log.catch_up(burst.prefills, self._scheduler.pool.touched)
+        for sequence, tokens, logprobs, routes in results:
             if self._scheduler.running.get(sequence.completion) is sequence:  # it may have left meanwhile
+                if log:
+                    log.note_steps(sequence, routes)
                 self._record(sequence.completion, tokens, logprobs)
+                if log:
+                    log.hand_over(sequence)
 
     def _queue_burst(self) -> Burst | None:
         """None if the burst under way will end all sequences."""
@@ -85,8 +121,8 @@ class HybridEngineRollout(LocalEngine):
         if not sequences:
             return None
         with decoding(decoder.device):
-            self._cache.back(scheduler.pool.touched)
-            prefill(decoder.model, prefills, self.config.prefill_tokens)
+            self._cache.back(scheduler.pool.touched, scheduler.places.touched if scheduler.places else 0)
+            prefill(decoder.model, self._cache, prefills, self.config.prefill_tokens, self._routes)
             burst = decoder.start(sequences)
         self.stats.update(prefill_tokens=sum(len(p.tokens) for p in prefills), decode_steps=burst.steps)
         return burst

@@ -1,0 +1,65 @@
+"""Experts on tokens that are sorted by expert. No shape depends on the routing, so they compile and can be captured."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.experts import expert_product
+
+
+def _wrappers(module: Any) -> list[Any]:
+    """peft wraps a module once for each bare parameter that it adapts. The module itself comes last."""
+    return [module, *_wrappers(module.base_layer)] if hasattr(module, "parameter_name") else [module]
+
+
+def fused_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """Those that follow transformers' experts interface, in the wrappers that the model calls."""
+    modules = ((name, module) for name, module in model.named_modules() if not name.endswith(".base_layer"))
+    return {
+        name: module for name, module in modules if {"has_gate", "is_transposed"} <= vars(_wrappers(module)[-1]).keys()
+    }
+
+
+def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Replaces the experts' forward. [tokens, width]"""
+    *adapters, base = _wrappers(module)
+    if module.is_recorded:
+        module.chosen = top_k_index
+    experts, order = top_k_index.flatten().sort(stable=True)
+    offsets = torch.searchsorted(experts, torch.arange(base.down_proj.shape[0] + 1, device=experts.device))
+
+    def project(x: Tensor, name: str) -> Tensor:
+        weight = getattr(base, name)
+        y = expert_product(x, weight.mT if base.is_transposed else weight, offsets)
+        for wrapper in adapters:
+            if wrapper.parameter_name == name:
+                for first, second, scale in _factors(wrapper, base.is_transposed):
+                    y = y + expert_product(expert_product(x, first, offsets), second, offsets) * scale
+        return y + getattr(base, f"{name}_bias").index_select(0, experts) if base.has_bias else y
+
+    x = hidden_states.index_select(0, order // top_k_index.shape[1])
+    x = base._apply_gate(project(x, "gate_up_proj")) if base.has_gate else base.act_fn(project(x, "up_proj"))
+    x = project(x, "down_proj")
+    if getattr(base, "has_post_expert_norm", False):
+        x = base._apply_post_expert_norm(x, experts)
+    unsorted = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=order.device))
+    x = x.index_select(0, unsorted).view(*top_k_index.shape, -1)
+    return (x * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+def _active(wrapper: Any) -> list[str]:
+    is_off = wrapper.disable_adapters or wrapper.merged
+    return [] if is_off else [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+
+
+def _factors(wrapper: Any, is_transposed: bool) -> list[tuple[Tensor, Tensor, float]]:
+    """Each adapter as two thin matrices an expert. peft itself would add their product to all the weights."""
+    factors = []
+    for name in _active(wrapper):
+        a = wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1))
+        b = wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+        reads_inputs = getattr(wrapper, "_did_swap_in_out_features", False) != is_transposed
+        first, second = (a, b) if reads_inputs else (b.mT, a.mT)
+        factors.append((first, second, wrapper.scaling[name]))
+    return factors

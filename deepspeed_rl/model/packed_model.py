@@ -1,0 +1,70 @@
+"""Turns a replica's modules to our routes, and gives a twin's their caches. The user's model is never touched."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .description import ModelDescription
+from .experts import fused_experts, run_experts
+from .gated_delta import gated_delta
+from .latents import keep_latents
+from .layouts import Current
+from .mixers import mix
+from .routing import replay
+from .windows import ring_slots
+
+# Memory of this shape and type: for each slot, for each place, or once.
+Allocate = Callable[[Literal["slot", "place", "once"], tuple[int, ...], torch.dtype], Tensor]
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any], **attributes: Any) -> None:
+    vars(module).update(forward=MethodType(forward, module), **attributes)
+
+
+def use_our_routes(replica: PreTrainedModel, description: ModelDescription) -> PreTrainedModel:
+    """In place, for a replica that has our attention."""
+    current = vars(replica.base_model)["current"] = Current()
+    for name in description.attention:
+        vars(replica.get_submodule(name))["current"] = current
+    for name, mixer in description.mixers.items():
+        route = gated_delta if mixer.tuned_states else mix
+        _replace_forward(replica.get_submodule(name), route, current=current, mixer=mixer)
+    for module in fused_experts(replica).values():
+        _replace_forward(module, run_experts, is_recorded=False)
+    for router in description.routers.values():
+        _replace_forward(replica.get_submodule(router.name), replay, choosing_call=router.call, forced=None)
+    return replica
+
+
+def attach_caches(model: PreTrainedModel, description: ModelDescription, allocate: Allocate, rings: bool) -> list[Any]:
+    """From then on it only prefills and decodes. Returns the modules that need `refresh_maps` for new weights."""
+    with_maps, last_readers = [], {shape.shares or name: name for name, shape in description.attention.items()}
+    tables: dict[int, Tensor] = {}
+    for name, shape in description.attention.items():
+        module, by_token = model.get_submodule(name), (shape.kv_heads, 2, shape.head_dim)
+        own, is_ring = vars(module), rings and shape.window > 0
+        if shape.shares:
+            own["kv_cache"] = model.get_submodule(shape.shares).kv_cache
+        elif shape.latent:
+            rank, size = shape.latent
+            own["kv_cache"] = allocate("slot", (size,), shape.dtype)
+            own["key_map"] = allocate("once", (shape.kv_heads, shape.head_dim, size), shape.dtype)
+            own["value_map"] = allocate("once", (shape.kv_heads, rank, shape.value_dim), shape.dtype)
+            own.update(keeps="latents", expand_kv=MethodType(keep_latents, module))
+            with_maps.append(module)
+        elif is_ring:
+            own["kv_cache"] = allocate("place", (shape.window, *by_token), shape.dtype).flatten(0, 1)
+        else:
+            own["kv_cache"] = allocate("slot", by_token, shape.dtype)
+        if is_ring:
+            if shape.window not in tables:
+                tables[shape.window] = ring_slots(len(module.kv_cache) // shape.window, shape.window, model.device)
+            own.update(keeps="window", ring=tables[shape.window], is_last_reader=name in last_readers.values())
+    for name, mixer in description.mixers.items():
+        shapes = mixer.tuned_states or mixer.states
+        vars(model.get_submodule(name))["states"] = {key: allocate("place", *each) for key, each in shapes.items()}
+    return with_maps

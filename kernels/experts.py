@@ -1,0 +1,111 @@
+"""Each row through the matrix of its own expert. Rows are sorted by expert, and nothing waits for the device."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .linear import linear
+
+FEW_ROWS = 32  # an expert's, on average. Up to here the product is bound by reading the weights
+
+
+@triton.jit
+def _multiply(
+    X: tl.tensor, W: tl.tensor, OFFSETS: tl.tensor, OUT: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+    EXPERT_STRIDE: tl.constexpr, N_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
+    M_TILE: tl.constexpr, N_TILE: tl.constexpr, K_TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one expert, a tile of its outputs, all its rows."""
+    n, expert = tl.program_id(0) * N_TILE + tl.arange(0, N_TILE), tl.program_id(1)
+    weights, end = W + expert.to(tl.int64) * EXPERT_STRIDE + n * N_STRIDE, tl.load(OFFSETS + expert + 1)
+    for start in range(tl.load(OFFSETS + expert), end, M_TILE):
+        m, acc = (start + tl.arange(0, M_TILE)).to(tl.int64), tl.zeros([M_TILE, N_TILE], tl.float32)
+        for first in range(0, K, K_TILE):
+            k = first + tl.arange(0, K_TILE)
+            x = tl.load(X + m[:, None] * K + k, mask=(m < end)[:, None] & (k < K), other=0.0)
+            w = tl.load(weights[None, :] + k[:, None] * K_STRIDE, mask=(k < K)[:, None] & (n < N), other=0.0)
+            acc += tl.dot(x, w, input_precision="ieee")
+        tl.store(OUT + m[:, None] * N + n, acc, mask=(m < end)[:, None] & (n < N))
+
+
+@triton.jit
+def _sum_outer_products(
+    A: tl.tensor, B: tl.tensor, OFFSETS: tl.tensor, OUT: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+    M_TILE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one tile of one expert's matrix."""
+    k, n = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    expert, acc = tl.program_id(2), tl.zeros([TILE, TILE], tl.float32)
+    end = tl.load(OFFSETS + expert + 1)
+    for start in range(tl.load(OFFSETS + expert), end, M_TILE):
+        m = (start + tl.arange(0, M_TILE)).to(tl.int64)
+        a = tl.load(A + m[:, None] * N + n, mask=(m < end)[:, None] & (n < N), other=0.0)
+        b = tl.load(B + m[:, None] * K + k, mask=(m < end)[:, None] & (k < K), other=0.0)
+        acc += tl.dot(tl.trans(a), b, input_precision="ieee")
+    tl.store(OUT + (expert.to(tl.int64) * N + n[:, None]) * K + k, acc, mask=(n < N)[:, None] & (k < K))
+
+
+def multiply_triton(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    (experts, n, k), out = weight.shape, x.new_empty(len(x), weight.shape[1])
+    is_few, depth = len(x) <= FEW_ROWS * experts, 128 // x.element_size()
+    tiles = (32, 64, 2 * depth) if is_few else (128, 128, depth)
+    _multiply[triton.cdiv(n, tiles[1]), experts](
+        x.contiguous(), weight, offsets, out, n, k, *weight.stride(), *tiles, num_warps=4 if is_few else 8, num_stages=3
+    )
+    return out
+
+
+def multiply_torch(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    product = linear if x.is_cpu else F.linear
+    parts = zip(x.split(offsets.diff().tolist()), weight, strict=True)
+    return torch.cat([product(rows, matrix, None) for rows, matrix in parts if len(rows)])
+
+
+def outer_products_triton(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    experts, n, k = len(offsets) - 1, a.shape[1], b.shape[1]
+    out, tile = a.new_empty(experts, n, k), 128
+    _sum_outer_products[triton.cdiv(k, tile), triton.cdiv(n, tile), experts](
+        a.contiguous(), b.contiguous(), offsets, out, n, k, 128 // a.element_size(), tile, num_warps=8, num_stages=3
+    )
+    return out
+
+
+def outer_products_torch(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    counts, out = offsets.diff().tolist(), a.new_empty(len(offsets) - 1, a.shape[1], b.shape[1])
+    for left, right, matrix in zip(a.split(counts), b.split(counts), out, strict=True):
+        torch.mm(left.T, right, out=matrix)
+    return out
+
+
+def uses_triton(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+@torch.library.custom_op("deepspeed_rl::expert_product", mutates_args=())
+def expert_product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    """x is [rows, K], and weight [experts, N, K] with any strides. Expert e has the rows from `offsets[e]` on."""
+    return (multiply_triton if uses_triton(x) else multiply_torch)(x, weight, offsets)
+
+
+@torch.library.custom_op("deepspeed_rl::expert_gradient", mutates_args=())
+def _expert_gradient(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return (outer_products_triton if uses_triton(a) else outer_products_torch)(a, b, offsets)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight, offsets), (wants_x, wants_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
+    x_grad = expert_product(grad, weight.mT, offsets) if wants_x else None
+    return x_grad, _expert_gradient(grad, x, offsets) if wants_weight else None, None
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+expert_product.register_fake(lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[1]))
+expert_product.register_autograd(_backward, setup_context=_keep_inputs)
+_expert_gradient.register_fake(lambda a, b, offsets: a.new_empty(offsets.shape[0] - 1, a.shape[1], b.shape[1]))
