@@ -32,6 +32,8 @@ setup(
         "data": ["datasets", "pyarrow"],
         "math": ["math-verify"],
         "gem": ["gem-llm>=0.1"],
+        "verifiers": ["aiohttp>=3.9", "verifiers>=0.3.1"],
+        "openenv": ["openenv>=0.10"],
         "lora": ["peft>=0.20"],
         "ray": ["ray>=2.40"],
         "tensorboard": ["tensorboard"],
@@ -39,6 +41,7 @@ setup(
         "bench": ["datasets", "matplotlib", "trl"],
         "test": [
             *("aiohttp", "gem-llm; python_version < '3.12'", "openai", "peft", "ray", "tensorboard", "trl"),
+            *("anthropic", "openai-agents", "openenv", "verifiers; python_version >= '3.11'"),
             *("build", "jsonschema", "math-verify", "mypy", "pytest", "pytest-xdist", "ruff"),
         ],
     },

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,6 +33,7 @@ class Task:
     chat_template_args: dict[str, Any] = field(default_factory=dict)
     prompt_ids: list[int] = field(default_factory=list)  # empty: not tokenized yet
     source: str = ""  # file and line, for messages
+    row: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as the data has it
 
     def own_copy(self) -> "Task":
         """For a workflow, which may well append to the prompt's messages."""

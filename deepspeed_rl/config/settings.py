@@ -57,6 +57,16 @@ class RaySettings:
 
 
 @dataclass(frozen=True)
+class SandboxSettings:
+    seconds: float = setting(10.0, "for one run of a program", gt=0, le=86400)
+    memory_mb: int = setting(1024, "of addresses, for each of its processes", ge=64)
+    processes: int = setting(16, "and threads", ge=2)
+    output_kb: int = setting(4096, "that it may print", ge=1)
+    scratch_mb: int = setting(64, "that it may write to /tmp", ge=1)
+    unprotected: bool = setting(False, "runs programs without bubblewrap, with your network, files and rights")
+
+
+@dataclass(frozen=True)
 class CheckpointSettings:
     every: int | None = setting(50, "steps. 0 or null: only at a best evaluation, at a signal and at the end", ge=0)
     keep: int = setting(2, "the latest so many, beside the best. 0: no checkpoints at all", ge=0)
@@ -83,6 +93,8 @@ class Settings(TaskSettings):
     lora: LoraSettings | None = None
     sources: list[SourceSettings] = setting(list, "each with the six keys from data to tools")
     auxiliary_models: dict[str, AuxiliarySettings] = setting(dict, "by name, for workflows")
+    tool_parser: str | None = setting(None, '"file.py:function" that reads tool calls. null: the model\'s own form')
+    sandbox: SandboxSettings = setting(SandboxSettings)
     timeout: float | None = setting(TIMEOUT_SECONDS, "seconds of a workflow's own time", ge=0.001)
     reward_timeout: float | None = setting(60.0, "seconds for one call of a Python reward", ge=0.001)
     reward_timeout_score: float | None = setting(None, "what a lost score counts as in training. null: it is left out")

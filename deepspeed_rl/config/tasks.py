@@ -33,7 +33,7 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class EnvSettings:
-    id: str = setting("", 'one of GEM, or "file.py:Class"')
+    id: str = setting("", '"file.py:Class", one of GEM, "verifiers:taskset" or "openenv:URL"')
     args: dict[str, Any] = setting(dict, "keywords of its class")
     wrappers: list[str] = setting(list, "GEM's, by name")
     template: str | None = setting(None, "around {observation}")
@@ -44,6 +44,7 @@ class EnvSettings:
     max_observation_chars: int = setting(MAX_OBSERVATION_CHARS, "a longer one loses its middle", ge=1)
     pool_size: int = setting(16, "instances on each rank", ge=1)
     eval_episodes: int = setting(0, "0: no evaluation", ge=0)
+    form: Literal["gym", "trl"] | None = setting(None, "null: trl for a class without step")
 
     def __post_init__(self) -> None:
         if self.template is not None and PLACEHOLDER not in self.template:
@@ -61,11 +62,11 @@ class RewardSettings:
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings:
     data: DataSettings = setting(DataSettings)
-    env: EnvSettings | None = setting(None, "an environment, in place of data and reward")
+    env: EnvSettings | None = setting(None, "an environment, which gives the rewards")
     reward: str | list[str | RewardSettings] | None = setting(None, "null: chosen from the answers; see data.md")
     workflow: str | None = setting(None, '"file.py:name" of a class or a function')
     workflow_args: dict[str, Any] = setting(dict, "its keywords, or the limits of a run with tools")
-    tools: list[str] = setting(list, '"file.py:function" of each')
+    tools: list[str] = setting(list, '"file.py:function" of each, or "python"')
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,8 @@ from typing import Any
 import jinja2
 
 from ..errors import InputError, first_line, warn_once
+from ..model.tags import split_thinking
+from . import probes
 from .control import escape
 
 Message = dict[str, Any]
@@ -46,15 +48,18 @@ def render_chat(messages: list[Message], tokenizer: Any, source: str, options: d
         tools = escape(options.pop("tools", None), tokenizer)
     except RecursionError:
         raise InputError(f"{source} has values that are nested too deeply.") from None
+    source_text = options.get("chat_template") or tokenizer.get_chat_template(tools=tools or None)
     if tools:
-        if "tools" in template:
+        if probes.shows_tools(tokenizer, source_text):
             options["tools"] = tools
         else:
             warn_once("The chat template knows no tools, so as a fallback they are described in the system message.")
-            messages = _with_tools_as_text(messages, tools)
-    if any(message.get("tool_calls") for message in messages) and "tool_calls" not in template:
+            messages = _with_tools_as_text(messages, tools, probes.shows_system(tokenizer, source_text))
+    if any(message.get("tool_calls") for message in messages) and not probes.arguments_form(tokenizer, source_text):
         warn_once("The chat template knows no tool calls, so as a fallback they are written in <tool_call> tags.")
         messages = list(map(_with_calls_as_text, messages))
+    ended = len(messages) - bool(options.get("continue_final_message"))
+    messages[:ended] = [_as_the_template_reads(message, tokenizer, source_text) for message in messages[:ended]]
     try:
         shape = tuple((m["role"], _form(m.get("content")), bool(m.get("tool_calls"))) for m in messages)
         form = _surviving_form(tokenizer, template, shape, json.dumps(options, default=str))
@@ -78,15 +83,38 @@ def _escaped(message: Message, tokenizer: Any, source: str) -> Message:
     return escape(message, tokenizer, message.get("role", ""))
 
 
-def _with_tools_as_text(messages: list[Message], tools: list[Message]) -> list[Message]:
+def _as_the_template_reads(message: Message, tokenizer: Any, template: str) -> Message:
+    """Some want a turn's thinking apart from its content, and some a call's arguments as JSON."""
+    if message["role"] != "assistant":
+        return message
+    thought, said = split_thinking(text_of(message.get("content")))
+    is_split = said != text_of(message.get("content"))
+    if is_split and (field := probes.thinking_field(tokenizer, template)) and not message.get(field):
+        message = message | {field: thought, "content": said}
+    elif is_split and (opening := probes.opened_thinking(tokenizer, template)).strip() not in str(message["content"]):
+        message = message | {"content": opening + text_of(message["content"])}
+    if message.get("tool_calls") and probes.arguments_form(tokenizer, template) is json.dumps:
+        functions = [call.get("function", call) for call in message["tool_calls"]]
+        written = (
+            f | {"arguments": _as_json(f["arguments"])} if isinstance(f["arguments"], dict) else f for f in functions
+        )
+        calls = [call | {"function": each} for call, each in zip(message["tool_calls"], written, strict=True)]
+        message = message | {"tool_calls": calls}
+    return message
+
+
+def _with_tools_as_text(messages: list[Message], tools: list[Message], has_system: bool) -> list[Message]:
+    """In turns that alternate, which every template takes."""
     system = INSTRUCTIONS.format(tools="\n".join(_as_json(tool.get("function", tool)) for tool in tools))
     if messages[0]["role"] == "system":
         system, messages = f"{text_of(messages[0]['content'])}\n\n{system}", messages[1:]
-    plain = [{"role": "system", "content": system}]
+    plain = [{"role": "system" if has_system else "user", "content": system}]
     for message in messages:
         role, content = message["role"], text_of(_with_calls_as_text(message).get("content"))
         if role == "tool":
             role, content = "user", f"<tool_response>{content}</tool_response>"
+        if role == plain[-1]["role"] == "user":
+            content = f"{plain.pop()['content']}\n\n{content}"
         plain.append({"role": role, "content": content})
     return plain
 

@@ -87,7 +87,7 @@ class TaskTable:
         return Task(
             prompt, self.answer(index), columns, prompt_ids=ids.tolist(), source=source,
             stored_answer=value_at(row, self.answer_path),
-            chat_template_args=self._prompts.options(row, prompt, source),
+            chat_template_args=self._prompts.options(row, prompt, source), row=row,
         )  # fmt: skip
 
     def row(self, index: int) -> Mapping[str, Any]:

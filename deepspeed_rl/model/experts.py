@@ -48,6 +48,19 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     return (x * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
+def adapted_matrices(model: nn.Module) -> list[nn.Module]:
+    """peft's wrappers of one bare matrix, such as a router's."""
+    return [each for each in model.modules() if hasattr(each, "parameter_name") and each.num_experts == 1]
+
+
+def run_with_adapter(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Replaces such a wrapper's forward, which gives the module a new class at every call and so never compiles."""
+    weight = module.get_param()
+    for name in _active(module):
+        weight = weight + module.get_delta_weight(name)
+    return torch.func.functional_call(module.base_layer, {module.parameter_name: weight}, args, kwargs)
+
+
 def _active(wrapper: Any) -> list[str]:
     is_off = wrapper.disable_adapters or wrapper.merged
     return [] if is_off else [name for name in wrapper.active_adapters if name in wrapper.lora_A]

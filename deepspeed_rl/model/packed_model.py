@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .description import ModelDescription
-from .experts import fused_experts, run_experts
+from .experts import adapted_matrices, fused_experts, run_experts, run_with_adapter
 from .gated_delta import gated_delta
 from .latents import keep_latents
 from .layouts import Current
@@ -35,6 +35,9 @@ def use_our_routes(replica: PreTrainedModel, description: ModelDescription) -> P
         _replace_forward(replica.get_submodule(name), route, current=current, mixer=mixer)
     for module in fused_experts(replica).values():
         _replace_forward(module, run_experts, is_recorded=False)
+    for module in adapted_matrices(replica):
+        if not hasattr(module.base_layer, "parameter_name"):
+            _replace_forward(module, run_with_adapter)
     for router in description.routers.values():
         _replace_forward(replica.get_submodule(router.name), replay, choosing_call=router.call, forced=None)
     return replica

@@ -18,3 +18,12 @@ def reply_tags(special: Collection[str]) -> set[str]:
     closing = (name for name in special if re.fullmatch(r"[<\[]/[\w:]+[>\]]", name))
     pairs = ((name[0] + name[2:], name) for name in closing)
     return {name for pair in pairs if pair[0] in special for name in pair} - _FRAMES
+
+
+def split_thinking(text: str) -> tuple[str, str]:
+    """What a reply thinks, and what it says after that. The prompt may have opened the thinking."""
+    for opening, closing in THINKING.items():
+        thought, end, said = text.partition(closing)
+        if end:
+            return thought.rpartition(opening)[2].removeprefix("<|message|>").strip("\n"), said.lstrip("\n")
+    return "", text

@@ -58,6 +58,14 @@ class Vocabulary:
             return b"".join(map(table.__getitem__, ids)).decode(errors="replace")
         return self.tokenizer.decode(self._known(ids, special_tokens), clean_up_tokenization_spaces=False)
 
+    @functools.cached_property
+    def _hidden_names(self) -> re.Pattern[str]:
+        return re.compile("|".join(re.escape(self._names[index]) for index in self._hidden) or "$^")
+
+    def plain(self, text: str) -> str:
+        """From a text with special tokens to the one without."""
+        return self._hidden_names.sub("", text)
+
     def pieces(self, special_tokens: bool = False) -> list[bytes]:
         """The bytes that each id adds to a text."""
         # Decoders treat the start of a text differently, so each token is decoded after another.

@@ -19,17 +19,19 @@ from ..experience import Experience, Task, episode_reward
 from ..model.vocabulary import Vocabulary
 from ..plugins import import_extra, load_object, model_path
 from ..runtime.memory import ranks_on_this_machine
+from ..runtime.sandbox import Sandbox
 from . import builtin
 from .answers import accepted
+from .code import CodeScorer
 from .functions import FunctionScorer
 from .on_device import KERNELS, KernelScorer, ModelScorer
 from .remote import HttpScorer, JudgeScorer
-from .scorer import Sample, Score, Scorer
+from .scorer import FOR_REWARDS, Played, Sample, Score, Scorer
 from .signatures import Signature
 
 QUICK = ("format", "length_penalty", "repetition_penalty")  # not worth a process
 SERVICES: dict[str, Any] = {"reward_model": ModelScorer, "http": HttpScorer, "judge": JudgeScorer}
-NAMES = (*KERNELS, *QUICK, "math", *SERVICES)
+NAMES = (*KERNELS, *QUICK, "math", "code", *SERVICES)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class RewardContext:
     seconds: float | None = None
     lost_score: float | None = None
     strict_load: bool = True
+    sandbox: Sandbox = field(default_factory=Sandbox)
 
 
 def entries_of(reward: Any) -> list[RewardSettings]:
@@ -93,6 +96,9 @@ def _scorer(entry: RewardSettings, context: RewardContext) -> Scorer:
         raise InputError(f"The reward {name} takes no args. Remove them.")
     if name in KERNELS:
         return KernelScorer(name, vocabulary, context.device)
+    if name == "code":
+        _check_args(name, CodeScorer.__init__, ["self", vocabulary, context.sandbox], args)
+        return CodeScorer(vocabulary, context.sandbox, **args)
     if name in list(SERVICES):
         first = (vocabulary, context.device, context.strict_load) if name == "reward_model" else (vocabulary,)
         _check_args(name, SERVICES[name].__init__, ["self", *first], args)
@@ -158,10 +164,10 @@ class Reward:
                 for (_, last), score in zip(missing, scorer.score(samples), strict=True):
                     note_score(last, label, score)
         for _, last in unrewarded:
-            last.reward = self._total(last.scores)
+            last.reward = self._total(last.scores, last.info.pop(FOR_REWARDS, Played([])).reward)
 
-    def _total(self, scores: dict[str, float | None]) -> float | None:
-        terms = []
+    def _total(self, scores: dict[str, float | None], own: float | None) -> float | None:
+        terms = [] if own is None else [own]
         for label, weight in self.weights.items():
             if (value := scores[label]) is not None:
                 value = self._lost_score if math.isnan(value) else value

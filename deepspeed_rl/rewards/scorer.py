@@ -7,6 +7,17 @@ from ..errors import InputError
 from ..experience import Experience, Task
 from ..runtime.threads import run_to_end
 
+FOR_REWARDS = "for_rewards"  # in the `info` of an episode's last experience, until it is scored
+
+
+class Played(NamedTuple):
+    """What a tool loop leaves for the rewards."""
+
+    trajectory: list[dict[str, Any]]  # the messages after the prompt
+    is_completion: bool = False  # whether `completions` holds them too
+    environment: bytes = b""  # pickled, as it was at the end
+    reward: float | None = None  # the environment's own, which is added
+
 
 class Sample(NamedTuple):
     """An episode's last turn."""
@@ -15,12 +26,13 @@ class Sample(NamedTuple):
     ids: list[int]
     step: int
     before: Sequence[int] = ()  # the last few tokens that the model saw
+    played: Played | None = None
 
     @classmethod
     def of(cls, task: Task, last: Experience, step: int) -> "Sample":
         ids = last.last_turn_ids
         start = len(last.tokens) - len(ids)
-        return cls(task, ids, step, last.tokens[max(0, start - 16) : start])
+        return cls(task, ids, step, last.tokens[max(0, start - 16) : start], last.info.get(FOR_REWARDS))
 
 
 class Score(NamedTuple):

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +17,7 @@ from .replies import whole_reply
 from .scorer import BadScore, Sample, Score
 
 ANSWER_ALIASES = ("answer", "solution", "ground_truth", "label")
-TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state")
+TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "trajectories", "environments")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -89,7 +90,7 @@ class Signature:
         aliases |= {key.lower(): values for key, values in columns.items() if key.lower() in self._names}
         vocabulary = self._vocabulary
         texts = (whole_reply(s, vocabulary) if self.reads_whole_reply else vocabulary.text(s.ids) for s in samples)
-        own = {
+        own: dict[str, Any] = {
             "prompts": [copy.deepcopy(task.prompt) for task in tasks],
             "completions": [
                 text if isinstance(task.prompt, str) else [{"role": "assistant", "content": text}]
@@ -98,6 +99,13 @@ class Signature:
             "completion_ids": [list(sample.ids) for sample in samples],
             "trainer_state": SimpleNamespace(global_step=samples[0].step, max_steps=self._max_steps),
         }
+        played = [sample.played for sample in samples if sample.played]
+        if "trajectories" in self._names and "trajectories" not in columns:
+            own["trajectories"] = [each.trajectory for each in played] or own["completions"]
+        if played and played[0].is_completion:
+            own["completions"] = [each.trajectory for each in played]
+        if played and played[0].environment:
+            own["environments"] = [pickle.loads(each.environment) for each in played]
         return aliases | columns | own
 
     def read(self, result: Any, samples: Sequence[Sample]) -> list[Score]:

@@ -52,7 +52,7 @@ def start_generation(job: Job, policy: Any, config: RolloutConfig, watch: Watch,
             own = RolloutConfig(use_graph_capture=config.use_graph_capture, kv_cache_tokens=AUXILIARY_CACHE)
             auxiliary[name] = EngineServer(build_rollout(own, guest, load_tokenizer(path)), server)
     options: dict[str, Any] = {"sampling": rl.sampling, "timeout": rl.timeout, "auxiliary_models": auxiliary}
-    options["eval_sampling"] = rl.eval_sampling
+    options |= {"eval_sampling": rl.eval_sampling, "tool_parser": job.tool_parser}
     for scorer in job.scorers:
         scorer.start()
     if rl.ray:

@@ -19,14 +19,16 @@ from ..model.memory_plan import MemoryPlan
 from ..model.twin import language_model
 from ..model.vocabulary import Vocabulary
 from ..output.folder import RunFolder
-from ..plugins import api_key, integration
+from ..plugins import api_key, integration, load_object
 from ..rewards.reward import RewardContext, entries_of, name_of, scorers_of
 from ..rewards.scorer import Scorer
 from ..rollout.factory import engine_class
 from ..runtime import ranks
+from ..runtime.sandbox import Sandbox
 from ..seeds import derive_seed
 from ..training.algorithm import Algorithm
 from ..workflows.sources import Source, SourceContext, UserObjects, build_sources
+from ..workflows.tool_calls import call_reader
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Job:
     algorithm: Algorithm
     engine_class: Any
     sources: list[Source]
+    tool_parser: Any
 
     @property
     def evaluates(self) -> bool:
@@ -127,16 +130,19 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
 
     rewards = RewardContext(
         vocabulary, device, config.folder, rl.steps, rl.sampling.max_new_tokens, rl.reward_workers,
-        rl.reward_timeout, rl.reward_timeout_score, rl.strict_load,
+        rl.reward_timeout, rl.reward_timeout_score, rl.strict_load, Sandbox(**vars(rl.sandbox)),
     )  # fmt: skip
     sources = build_sources(objects, SourceContext(rl, config.folder, vocabulary, limits, rewards, _earlier(rl)))
     _check_pass_rule(rl.eval, sources)
+    tool_parser = load_object(rl.tool_parser, config.folder, "rl.tool_parser") if rl.tool_parser else None
+    for source in (source for source in sources if getattr(source.workflow, "offers_tools", False)):
+        call_reader(tokenizer, source.settings.data.chat_template_args.get("chat_template"), tool_parser)
     for each in rl.auxiliary_models.values():
         api_key(each.api_key_env, each.base_url) if each.base_url else load_config(config.model_path(each.model))
     if rl.ray:
         integration("ray.runners").import_ray(rl.ray.address)
     start = StartingModel(model, name, tokenizer, limits, device)
-    return Job(config, start, vocabulary, deepspeed, algorithm, engine, sources)
+    return Job(config, start, vocabulary, deepspeed, algorithm, engine, sources, tool_parser)
 
 
 def _shared_limits(key: str, name: str, ours: ModelLimits, tokenizer: Any) -> ModelLimits:

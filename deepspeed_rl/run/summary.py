@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..data.columns import dotted
 from ..errors import InputError
-from ..experience import Task
 from ..rewards.reward import name_of
 from ..rollout.engines.stub import StubRollout
 from ..runtime.memory import OutOfMemory
-from ..workflows.environment import EnvWorkflow
+from ..workflows.environment import Environment
 from ..workflows.runner import WorkflowRunner
 from ..workflows.sources import Source
 from ..workflows.tools import ToolUse
@@ -40,9 +40,11 @@ def _source_lines(job: Job, source: Source, examples: int) -> Iterator[str]:
     table, workflow = source.table, source.workflow
     if source.name:
         yield f"\nsource:   {source.name!r}, weight {source.weight:g}"
-    if isinstance(workflow, EnvWorkflow):
-        yield f"env:      {workflow.settings.id!r}, at most {workflow.settings.max_turns} turns"
-        for prompt in _first_prompts(job, workflow, examples) if examples else ():
+    if isinstance(workflow, Environment):
+        yield f"env:      {workflow.settings.id!r}, " + (
+            f"{len(table)} rows" if table else f"at most {workflow.settings.max_turns} turns"
+        )
+        for prompt in _first_prompts(job, source, examples) if examples else ():
             yield f"\n  prompt: {prompt!r}"
         return
     if isinstance(workflow, ToolUse):
@@ -67,10 +69,11 @@ def _source_lines(job: Job, source: Source, examples: int) -> Iterator[str]:
         yield f"\n{task.source}\n  prompt: {prompt!r}\n  answer: {task.answer!r}"
 
 
-def _first_prompts(job: Job, workflow: EnvWorkflow, count: int) -> Iterator[str]:
+def _first_prompts(job: Job, source: Source, count: int) -> Iterator[str]:
     """Plays a few episodes with empty replies."""
     with WorkflowRunner(StubRollout(None, job.start.tokenizer, replies=""), timeout=job.config.rl.timeout) as runner:
-        for status, experiences in runner.run_tasks(Task(workflow=workflow, task_id=i) for i in range(count)):
+        tasks = (replace(task, task_id=i) for i in range(count) if (task := source.task_at(i)))
+        for status, experiences in runner.run_tasks(tasks):
             if not status.ok:
                 raise InputError(f"The environment fails on an empty reply: {status.message!r}")
             yield job.vocabulary.text(experiences[0].prompt_ids, special_tokens=True)

@@ -82,8 +82,8 @@ class Instance:
 class EnvPool:
     """Instances are made when they are first needed. Episodes get them in the order in which they asked."""
 
-    def __init__(self, make: Callable[[], Any], size: int) -> None:
-        self._make, self._size = make, size
+    def __init__(self, make: Callable[[], Any], size: int, closes: bool = True) -> None:
+        self._make, self._size, self._closes = make, size, closes
         self._places: asyncio.Semaphore | None = None
         self._idle: list[Instance] = []
         self._all: list[Instance] = []  # idle or in use, oldest first
@@ -91,7 +91,7 @@ class EnvPool:
         self._draws_globally: bool | None = None  # the first reset shows
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EnvPool, (self._make, self._size)
+        return EnvPool, (self._make, self._size, self._closes)
 
     @contextlib.asynccontextmanager
     async def borrow(self, clock: Clock) -> AsyncIterator[Instance]:
@@ -112,12 +112,12 @@ class EnvPool:
                 self._idle.append(instance)
                 places.release()
 
-    async def reset(self, instance: Instance, seed: int, clock: Clock) -> Any:
+    async def reset(self, instance: Instance, seed: int, clock: Clock, arguments: dict[str, Any]) -> Any:
         if self._draws_globally is not False:
             async with _global_generators().alone(clock):
                 if self._draws_globally is not False:  # as another episode may have found meanwhile
-                    return await self._seeded_reset(instance, seed)
-        return await instance.call(instance.env.reset, seed=seed)
+                    return await self._seeded_reset(instance, seed, arguments)
+        return await instance.call(instance.env.reset, **arguments)
 
     async def step(self, instance: Instance, action: str, clock: Clock) -> Any:
         async with self._beside_others(clock):
@@ -126,7 +126,7 @@ class EnvPool:
     async def close(self) -> None:
         await asyncio.gather(*self._returning, return_exceptions=True)
         idle, self._idle, self._all, self._places = self._idle, [], [], None
-        closing = [asyncio.ensure_future(i.call(i.env.close)) for i in idle if hasattr(i.env, "close")]
+        closing = [asyncio.ensure_future(i.call(i.env.close)) for i in idle if self._closes and hasattr(i.env, "close")]
         if closing:
             await asyncio.wait(closing, timeout=CLOSING_SECONDS)
 
@@ -150,13 +150,13 @@ class EnvPool:
     def _beside_others(self, clock: Clock) -> Any:
         return contextlib.nullcontext() if self._draws_globally is False else _global_generators().shared(clock)
 
-    async def _seeded_reset(self, instance: Instance, seed: int) -> Any:
+    async def _seeded_reset(self, instance: Instance, seed: int, arguments: dict[str, Any]) -> Any:
         saved = random.getstate(), np.random.get_state()
         random.seed(seed)
         np.random.seed(seed)
         before = _generator_states()
         try:
-            result = await instance.call(instance.env.reset, seed=seed)
+            result = await instance.call(instance.env.reset, **arguments)
             self._draws_globally = self._draws_globally or _generator_states() != before
             return result
         finally:

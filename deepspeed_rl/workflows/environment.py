@@ -1,7 +1,9 @@
 """Plays an environment in Gym's style."""
 
+import copy
 import functools
 import inspect
+from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from .handle import ContextFull, ModelHandle
 from .workflow import Workflow, shorten
 
 BOXED = "{observation}\nPut your final answer in \\boxed{}."  # GEM's `rg:` tasks are graded so, and do not say it
+NO_PROMPT = "(from the environment)"  # stands in for rows that have none
 
 
 def env_maker(settings: EnvSettings, given: Any, tokenizer: Any, seed: int, folder: Path) -> Callable[[], Any]:
@@ -38,8 +41,30 @@ def env_maker(settings: EnvSettings, given: Any, tokenizer: Any, seed: int, fold
     return functools.partial(kind, **settings.args)
 
 
-class EnvWorkflow(Workflow):
-    """All samples of a task reset their instances with the task's seed."""
+class Environment(Workflow):
+    """Our side of any kind of environment. It never blocks, and it gives the rewards."""
+
+    settings: EnvSettings
+    offers_tools = False
+    takes_rewards = False  # whether rl.reward may add to its own
+
+    def rows(self) -> list[dict[str, Any]] | None:
+        """Of one that brings a list of tasks."""
+        return None
+
+    def check_rows(self) -> None:
+        """Raises InputError if it would ignore data."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+def row_for(task: Task) -> dict[str, Any]:
+    return copy.deepcopy({key: value for key, value in task.row.items() if key != "prompt" or value != NO_PROMPT})
+
+
+class EnvWorkflow(Environment):
+    """All samples of a task reset their instances with the task's seed, and with its row if it has one."""
 
     def __init__(self, make: Callable[[], Any], settings: EnvSettings) -> None:
         self.make, self.settings, self.pool = make, settings, EnvPool(make, settings.pool_size)
@@ -58,7 +83,8 @@ class EnvWorkflow(Workflow):
         start = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
         messages, shortened = list(start), False
         async with self.pool.borrow(model.clock) as instance:
-            observation, info = _unpack(await self.pool.reset(instance, seed, model.clock), "reset")
+            arguments = {"seed": seed} | ({"row": row_for(task)} if task.row else {})
+            observation, info = _unpack(await self.pool.reset(instance, seed, model.clock, arguments), "reset")
             self._check_same_task(seed, observation)
             for turn in range(settings.max_turns):
                 text = shorten(observation, settings.max_observation_chars)
@@ -86,6 +112,16 @@ class EnvWorkflow(Workflow):
                     break
         return model.experiences(rewards, observation_cut=shortened)
 
+    def check_rows(self) -> None:
+        kind: Any = getattr(self.make, "func", self.make)
+        try:
+            if hasattr(kind, "reset"):
+                inspect.signature(kind.reset).bind("self", seed=0, row={})
+        except TypeError:
+            raise InputError(f"With data, {kind.__name__}.reset must take the row: reset(self, seed, row).") from None
+        if kind.__module__.endswith("integrations.gem"):
+            raise InputError("GEM's environments make their own tasks. Remove data.")
+
     async def close(self) -> None:
         await self.pool.close()
 
@@ -101,7 +137,9 @@ class EnvWorkflow(Workflow):
 def _unpack(result: Any, method: str) -> tuple[Any, ...]:
     form = "(text, info)" if method == "reset" else "(text, reward, terminated, truncated, info)"
     if not isinstance(result, tuple | list) or len(result) != form.count(",") + 1:
-        raise TypeError(f"The environment's {method} must return {form}; got {result!r:.120}")
+        raise TypeError(
+            f"The environment's {method} must return {form}; got {result!r:.120}. For TRL's form, see env.form."
+        )
     text, *rest = result
     if not isinstance(text, str) and not (method == "step" and (rest[1] or rest[2])):  # nobody reads the last one
         raise TypeError(f"The environment's {method} must return its observation as text; got {text!r:.120}")

@@ -1,6 +1,7 @@
 """The model, as one run of a workflow sees it."""
 
 import asyncio
+import copy
 import inspect
 import itertools
 import operator
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..config.rollout import SamplingConfig
-from ..data.chats import Message, ends_in_a_begun_turn, text_of
+from ..data.chats import Message
 from ..data.control import escape
 from ..data.prompts import is_far_over, render
 from ..experience import Experience
@@ -22,7 +23,9 @@ from ..rollout.base import Completion
 from ..rollout.server import Service, Watcher
 from ..runtime.call_thread import CallThread
 from ..seeds import derive_seed, turn_seed
-from .tool_calls import ToolCall, read_tool_calls
+from .call_forms import ToolCall
+from .conversation import CallingTurn, Conversation
+from .tool_calls import call_reader
 from .transcript import Transcript
 
 LONG_PROMPT = 50_000  # characters
@@ -47,6 +50,7 @@ class PreparedPrompt(NamedTuple):
     text: str | None  # None for a prompt that came as tokens
     ids: list[int]
     tools: list[Message] | None
+    messages: list[Message]
 
 
 class Clock:
@@ -80,6 +84,7 @@ class Model:
 
     service: Service
     sampling: SamplingConfig
+    tool_parser: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         self.vocabulary = Vocabulary(self.service.tokenizer)
@@ -89,17 +94,14 @@ class ModelHandle:
     """Records every call. Each turn's seed follows from the run's."""
 
     def __init__(self, model: Model, seed: int, clock: Clock, clients: Any, template_args: dict[str, Any]) -> None:
-        """`clients` is the OpenAI integration's."""
-        self._template_args = template_args
+        """`clients` is the endpoint's."""
         self.model, self.seed, self.clock, self._clients = model, seed, clock, clients
         self.tokenizer, self.repeats = model.service.tokenizer, [self]
         self._lock = threading.Lock()  # the endpoint calls from another thread
         self.outgrew_context = self.is_closed = False
         self._transcript, self._calls = Transcript(self.tokenizer), itertools.count(1)
         self._in_flight: set[Future[Any]] = set()
-        self._replies: set[str] = set()
-        self._begun: set[tuple[int, str]] = set()  # the place and the text of each turn that was continued
-        self._written: dict[str, str] = {}  # a tool call's id to the reply that it was read from
+        self.conversation = Conversation(self.tokenizer, template_args)
 
     @property
     def model_version(self) -> int:
@@ -122,13 +124,9 @@ class ModelHandle:
         stop: Sequence[str] = (),
     ) -> Reply:  # fmt: skip
         """`tools` are JSON schemas, in OpenAI's form. A last turn that someone began for the model is continued."""
-        last = text_of(messages[-1].get("content")) if ends_in_a_begun_turn(messages) else None
-        options = self._template_args
-        is_wanted = options.get("continue_final_message", not options.get("add_generation_prompt"))
-        if last is not None and is_wanted and last not in self._replies:
-            self._begun.add((len(messages) - 1, last))
+        self.conversation.note_begun_turn(messages)
         reply = await self.answer(await self.prepare(messages, tools), self.narrowed(max_new_tokens, stop))
-        self._replies.add(reply.message["content"])
+        self.conversation.replies.add(reply.message["content"])
         return reply
 
     async def logprobs(self, tokens: str | Sequence[int]) -> list[float]:
@@ -152,6 +150,10 @@ class ModelHandle:
     def api_key(self) -> str:
         """Calls that carry it are recorded in this episode."""
         return self._clients.endpoint.key_of(self)
+
+    def admit_session(self, session: str, is_trained: bool) -> None:
+        """For a framework that has one key for all episodes, and tells them apart by a header."""
+        self._clients.admit_session(self, session, is_trained)
 
     def openai_client(self) -> Any:
         return self._clients.policy(self, is_async=True)
@@ -179,7 +181,8 @@ class ModelHandle:
 
         def work() -> PreparedPrompt:
             rendered = self._render(prompt, tools) if is_chat else prompt
-            return PreparedPrompt(rendered if isinstance(rendered, str) else None, self._encode(rendered), tools)
+            text, messages = rendered if isinstance(rendered, str) else None, list(map(dict, prompt)) if is_chat else []
+            return PreparedPrompt(text, self._encode(rendered), tools, messages)
 
         size = sum(100 + len(str(message.get("content"))) for message in prompt) if is_chat else len(prompt)
         if size < LONG_PROMPT:
@@ -193,24 +196,29 @@ class ModelHandle:
         body = ids[:-1] if completion.finish_reason == "eos" else ids
         text, eos = vocabulary.text(body), vocabulary.text(ids[len(body) :], special_tokens=True)
         if prompt.text is not None:
-            for spelling in dict.fromkeys((text, escape(text, self.tokenizer, "assistant"))):  # raw, and in a chat
+            in_a_chat, in_full = escape(text, self.tokenizer, "assistant"), vocabulary.text(body, special_tokens=True)
+            for spelling in dict.fromkeys((text, in_a_chat, in_full)):
                 self._transcript.remember(completion, sequence.tokens, prompt.text, spelling, eos)
         reply = Reply(text, completion, {"role": "assistant", "content": text}, eos)
         if prompt.tools:
-            self._add_tool_calls(reply, *read_tool_calls(text, vocabulary.text(body, True), prompt.tools))
+            self._add_tool_calls(reply, prompt, vocabulary.text(body, special_tokens=True))
         return reply
 
-    def _add_tool_calls(self, reply: Reply, content: str, calls: list[ToolCall]) -> None:
+    def _add_tool_calls(self, reply: Reply, prompt: PreparedPrompt, written: str) -> None:
+        read = call_reader(self.tokenizer, self.conversation.template_args.get("chat_template"), self.model.tool_parser)
+        content, calls = read(written, prompt.text or "", prompt.tools or [])
         reply.tool_calls = calls
         with self._lock:
             self._transcript.note_tool_calls(reply.completion, [call._asdict() for call in calls])
         if calls and not any(call.error for call in calls):
-            reply.message |= {"content": content.rstrip(), "tool_calls": []}
+            reply.message |= {"content": self.model.vocabulary.plain(content).rstrip(), "tool_calls": []}
             for i, (name, arguments, _) in enumerate(calls):
                 call_id = f"{derive_seed(reply.completion.sampling.seed or 0, i):016x}"[-9:]  # Mistral's length
-                self._written[call_id] = reply.text
                 function = {"name": name, "arguments": arguments}
                 reply.message["tool_calls"].append({"id": call_id, "type": "function", "function": function})
+            so_far, message = (prompt.text or "") + written + reply.eos, copy.deepcopy(reply.message)
+            turn = CallingTurn((prompt.messages, prompt.tools), so_far, reply.text, reply.eos, message)
+            self.conversation.calling_turns[message["tool_calls"][0]["id"]] = turn
 
     async def take_turn(
         self, ids: list[int], sampling: SamplingConfig, watcher: Watcher | None = None
@@ -238,30 +246,9 @@ class ModelHandle:
         return list(map(operator.index, prompt))
 
     def _render(self, messages: list[Message], tools: list[Message] | None) -> str:
-        """A template writes tool calls in its own way. Where the model wrote them otherwise, its way is kept."""
-
-        def as_written(message: Message) -> Message:
-            text = self._written.get((message.get("tool_calls") or [{}])[0].get("id"))
-            return message if text is None else {"role": "assistant", "content": text}
-
-        versions = [messages, list(map(as_written, messages))] if self._written else [messages]
-        options = self._template_args | ({"tools": tools} if tools else {})
-        options["continue_final_message"] = self._is_begun(messages, len(messages) - 1)
-        texts = [render(self._joined(each), self.tokenizer, "The conversation", options) for each in versions]
-        return max(texts, key=lambda text: self._transcript.known_prefix(text)[0])
-
-    def _is_begun(self, messages: list[Message], place: int) -> bool:
-        is_turn = bool(self._begun) and ends_in_a_begun_turn(messages[: place + 1])
-        return is_turn and (place, text_of(messages[place].get("content"))) in self._begun
-
-    def _joined(self, messages: list[Message]) -> list[Message]:
-        """A begun turn and the reply that continued it are one."""
-        joined: list[Message] = []
-        for place, message in enumerate(messages):
-            if message["role"] == "assistant" and self._is_begun(messages, place - 1):
-                message = message | {"content": text_of(joined.pop()["content"]) + text_of(message.get("content"))}
-            joined.append(message)
-        return joined
+        return max(
+            self.conversation.renderings(messages, tools), key=lambda text: self._transcript.known_prefix(text)[0]
+        )
 
     async def _wait(self, start: Callable[[], Any]) -> Any:
         if self.is_closed:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ from ..runtime.states import stateful
 from ..runtime.threads import CLOSING_SECONDS, LoopThread, in_turn, is_async
 from ..runtime.user_loop import UserLoop, current_user_loop
 from ..seeds import derive_seed, episode_seed
-from .environment import EnvWorkflow
+from .environment import Environment, EnvWorkflow
 from .handle import Clock, ContextFull, Model, ModelHandle, SyncModelHandle
 from .instances import Instances
 from .results import Result, Status, as_episode, mean_metrics
@@ -63,19 +63,20 @@ class WorkflowRunner:
     def __init__(
         self, engine: Any, sampling: SamplingConfig | None = None, *, timeout: float | None = TIMEOUT_SECONDS,
         auxiliary_models: Mapping[str, Any] | None = None, eval_sampling: SamplingConfig | None = None,
+        tool_parser: Callable[..., Any] | None = None,
     ) -> None:  # fmt: skip
         self.server = EngineServer(engine) if isinstance(engine, StreamingEngine) else engine
         self.timeout = timeout
         self.counts: Counter[str] = Counter()  # of tasks: "ok" and "failed"
-        self._model = Model(self.server, sampling or SamplingConfig(256))
-        self._eval_model = Model(self.server, eval_sampling) if eval_sampling else self._model
+        self._model = Model(self.server, sampling or SamplingConfig(256), tool_parser)
+        self._eval_model = Model(self.server, eval_sampling, tool_parser) if eval_sampling else self._model
         for model in self._model, self._eval_model:
             model.sampling.check()
         auxiliary = {name: self._auxiliary(each) for name, each in (auxiliary_models or {}).items()}
-        self._clients = integration("openai.clients").Clients(auxiliary)
+        self._clients = integration("endpoint.clients").Clients(auxiliary)
         self._instances: list[Instances] = []
         self._users = UserLoop(timeout)
-        self._environments: set[EnvWorkflow] = set()
+        self._environments: set[Environment] = set()
         self._logged: set[str] = set()
         self._thread = LoopThread("workflows")
 
@@ -251,9 +252,9 @@ class WorkflowRunner:
     async def _call_workflow(self, task: Task, handle: ModelHandle) -> Any:
         kind: Any = SingleTurn() if task.workflow is None else task.workflow
         check_workflow(kind)
-        if isinstance(kind, EnvWorkflow):
+        if isinstance(kind, Environment):
             self._environments.add(kind)
-        if type(kind) in (SingleTurn, EnvWorkflow, ToolUse):  # ours, which never block
+        if isinstance(kind, Environment) or type(kind) in (SingleTurn, ToolUse):  # ours, which never block
             return await kind.run(task, handle)
         if not isinstance(kind, type):
             return await self._call_run(kind, CallThread(), task, handle)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..config.settings import Settings
-from ..config.tasks import EnvSettings, TaskSettings
-from ..data.columns import listed
+from ..config.tasks import DataSettings, EnvSettings, TaskSettings
+from ..data.columns import listed, plain_name
+from ..data.files import PlacedRows
 from ..data.locate import Data, header_names, read_rows
 from ..data.order import row_at
 from ..data.tasks import TaskTable
@@ -23,9 +24,10 @@ from ..rewards.answers import is_latex
 from ..rewards.reward import Reward, RewardContext
 from ..rewards.self_test import TRIED_ANSWERS, try_on_own_answers
 from ..seeds import derive_seed
-from .environment import EnvWorkflow, env_maker
+from .env_kinds import build_environment
+from .environment import NO_PROMPT, Environment
 from .runner import check_workflow
-from .tools import ToolUse
+from .tools import Tool, ToolUse, python_tool
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,8 @@ class Source:
         data = settings.data.train if given.data is None else given.data
         eval_data: Any = settings.data.eval if given.eval_data is None else given.eval_data
         self.reward_spec = given.reward or settings.reward
-        if isinstance(self.workflow, EnvWorkflow) and (data is not None or eval_data is not None or self.reward_spec):
-            raise InputError(f"{key}.env makes its own tasks and rewards. Remove {key}.data and {key}.reward.")
+        if isinstance(self.workflow, Environment):
+            data, eval_data = self._data_for(self.workflow, data, eval_data)
         self.lacks_data = data is None and needs_data
         if eval_data is None:  # with it, the source can at least be evaluated
             self.check_trainable()
@@ -89,7 +91,7 @@ class Source:
         for table in tables:
             self._check_against_reward(table)
         sets = {name: list(filter(None, map(table.get, range(len(table))))) for name, table in held_out.items()}
-        if isinstance(self.workflow, EnvWorkflow) and self.workflow.settings.eval_episodes:
+        if isinstance(self.workflow, Environment) and self.workflow.settings.eval_episodes and not tables:
             sets[""] = [Task()] * self.workflow.settings.eval_episodes
         self.eval_sets = {name: list(map(self._equipped, tasks)) for name, tasks in sets.items()}
         self.too_long_to_evaluate = sum(len(table.overlong) for table in held_out.values())
@@ -108,6 +110,18 @@ class Source:
             warn_once("Some prompts are too long. They are skipped, and tasks/too_long counts them.")
         return task and self._equipped(task)
 
+    def _data_for(self, env: Environment, data: Any, eval_data: Any) -> tuple[Any, Any]:
+        if self.reward_spec and not env.takes_rewards:
+            raise InputError(f"{self._key}.env gives its own rewards. Remove {self._key}.reward.")
+        if data is not None or eval_data is not None:
+            env.check_rows()
+            if env.settings.eval_episodes:
+                raise InputError(f"With data, {self._key}.env.eval_episodes has no effect. Set {self._key}.data.eval.")
+        elif rows := env.rows():
+            trained = max(1, len(rows) - env.settings.eval_episodes)
+            return rows[:trained], rows[trained:] or None
+        return data, eval_data
+
     def _equipped(self, task: Task) -> Task:
         return replace(task, workflow=self.workflow, workflow_args=self.workflow_args, reward=self.reward)
 
@@ -115,7 +129,7 @@ class Source:
         settings, key, context = self.settings, self._key, self._context
         workflow, tools, env = given.workflow or settings.workflow, given.tools or settings.tools, settings.env
         chosen = [name for name, x in {"workflow": workflow, "tools": tools, "env": given.env or env}.items() if x]
-        if len(chosen) > 1:
+        if len(chosen) > 1 and chosen != ["tools", "env"]:
             raise InputError(
                 f"{key} has both {chosen[0]} and {chosen[1]}. Keep one, or give each a place in rl.sources."
             )
@@ -123,9 +137,10 @@ class Source:
         def load(item: Any, name: str) -> Any:
             return load_object(item, context.folder, f"{key}.{name}") if isinstance(item, str) else item
 
-        if tools:
+        tools = [python_tool(context.rewards.sandbox) if tool == "python" else load(tool, "tools") for tool in tools]
+        if chosen == ["tools"]:
             _check_arguments(ToolUse, [tools], settings.workflow_args, key)
-            return ToolUse([load(tool, "tools") for tool in tools], **settings.workflow_args)
+            return ToolUse(tools, **settings.workflow_args)
         if workflow:
             check_workflow(workflow := load(workflow, "workflow"))
             is_function = not isinstance(workflow, type) and not hasattr(workflow, "run")
@@ -137,7 +152,12 @@ class Source:
         if not chosen:
             return None
         env, tokenizer = env or EnvSettings(), context.vocabulary.tokenizer
-        return EnvWorkflow(env_maker(env, given.env, tokenizer, context.rl.seed, context.folder), env)
+        environment: Any = build_environment(env, given.env, tokenizer, context.rl.seed, context.folder)
+        if tools:
+            if not hasattr(environment, "other_tools"):
+                raise InputError(f"{key} has both tools and env. Keep one, or give each a place in rl.sources.")
+            environment.other_tools = list(map(Tool, tools))
+        return environment
 
     def _load(self, data: Data | None, key: str, split: str, sampling: str) -> TaskTable | None:
         if data is None:
@@ -154,6 +174,8 @@ class Source:
         ]
         limit, why = min((limit, why) for limit, why in limits if limit is not None)
         rows = read_rows(data, key, split, settings.subset, context.folder, header_names(settings))
+        if isinstance(self.workflow, Environment):
+            rows = _with_prompts(rows, settings)
         name = os.fspath(data) if isinstance(data, str | os.PathLike) else key
         return TaskTable(rows, name, settings, context.vocabulary.tokenizer, context.limits.vocab_size, limit, why)
 
@@ -172,6 +194,13 @@ class Source:
         if self.reward and table.unanswered:
             first = table.source(table.unanswered[0])
             warn_once(f"{len(table.unanswered)} rows have no answer, so the reward gets None. The first is {first}.")
+
+
+def _with_prompts(rows: PlacedRows, settings: DataSettings) -> PlacedRows:
+    """An environment's rows need none."""
+    for place, number, row in rows:
+        is_bare = isinstance(row, Mapping) and not settings.prompt_key and "prompt" not in map(plain_name, row)
+        yield place, number, {"prompt": NO_PROMPT, **row} if is_bare else row
 
 
 def _default_reward(table: TaskTable, earlier: list[str] | None) -> tuple[str, str]:

@@ -49,8 +49,9 @@ def test_other_models_fall_back_with_one_line(kind, tokenizer, caplog):
     overrides, reason = UNPACKED[kind]
     model = tiny.model(kind, **overrides)
     rollout = build_rollout(RolloutConfig(), model, tokenizer)
-    (line,) = [record.getMessage() for record in caplog.records if record.name.startswith("deepspeed_rl")]
+    line, *others = [record.getMessage() for record in caplog.records if record.name.startswith("deepspeed_rl")]
     assert rollout.name == "hf" and reason in line and "\n" not in line
+    assert len(others) == (kind == "rwkv")  # its cache mixes up the rows of a batch
     assert_decodes_like_transformers(model, rollout, tiny.prompts(1, 5, 17))
     assert_trains_like_transformers(model, is_packed=False)
 
@@ -59,7 +60,7 @@ def test_other_models_fall_back_with_one_line(kind, tokenizer, caplog):
 def test_bf16_takes_the_same_route(kind, tokenizer, caplog):
     model = tiny.model(kind, **(PACKED[kind] if kind in PACKED else UNPACKED[kind][0])).bfloat16()
     assert build_rollout(RolloutConfig(), model, tokenizer).name == ("hybrid_engine" if kind in PACKED else "hf")
-    assert "fp32" not in caplog.text and "no cache" not in caplog.text
+    assert "fp32" not in caplog.text and ("no cache" in caplog.text) == (kind == "rwkv")
 
 
 def test_an_unknown_change_to_the_logits_is_noticed(tokenizer, caplog):

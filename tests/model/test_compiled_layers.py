@@ -69,10 +69,16 @@ def test_todays_layers_decode_without_a_break_and_once_for_all_sizes(compiler, k
     assert compiler.frame_count == 2 and any("expert_product" in graph.code for graph in compiler.graphs)
 
 
-def test_experts_and_sinks_compile_for_training_with_replay(compiler, monkeypatch):
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_experts_and_sinks_compile_for_training_with_replay(compiler, has_adapter, monkeypatch):
     monkeypatch.setattr(packed_attention, "GPU_HAS_FLASH", True)
     meta, layers = torch.device("meta"), {"layer_types": ["sliding_attention"] * 2}
-    policy = tiny.policy(tiny.model("gpt_oss", **TODAY["gpt_oss"] | layers).to(meta, torch.bfloat16))
+    model = tiny.model("gpt_oss", **TODAY["gpt_oss"] | layers)
+    if has_adapter:
+        peft, targets = pytest.importorskip("peft"), ["router.weight", "experts.down_proj"]
+        peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=targets))
+    policy = tiny.policy(model.to(meta, torch.bfloat16))
+    policy.model.get_input_embeddings().register_forward_hook(lambda *given: given[2].requires_grad_())
     assert len(compile_layers(policy.model)) == 2
     for lengths in (30,), (9, 2, 5), (100, 70):
         rows = [
@@ -81,4 +87,4 @@ def test_experts_and_sinks_compile_for_training_with_replay(compiler, monkeypatc
         ]
         policy(rows, meta, torch.ones(2, 4, device=meta).unbind()).sum().backward()
     assert "flash_attention" in compiler.graphs[-1].code and "expert_product" in compiler.graphs[-1].code
-    assert all(parameter.grad is not None for parameter in policy.parameters())
+    assert all(parameter.grad is not None for parameter in policy.parameters() if parameter.requires_grad)

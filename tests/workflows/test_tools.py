@@ -79,7 +79,7 @@ def test_a_bad_call_becomes_an_observation_until_the_turn_limit(scripted, chatml
 )
 def test_the_usual_formats(text):
     tools = [{"function": {"name": "f", "parameters": {"properties": {"s": {"type": "string"}}}}}]
-    assert read_tool_calls(text, text, tools) == ("", [("f", {"a": 1, "s": "2"}, None)])
-    assert read_tool_calls('{"name": "Ada"}', '{"name": "Ada"}', tools)[1] == []
+    assert read_tool_calls(text, "", tools) == ("", [("f", {"a": 1, "s": "2"}, None)])
+    assert read_tool_calls('{"name": "Ada"}', "", tools)[1] == []
     for thought in f"<think>{text}</think>42", f"<think>{text}":
-        assert read_tool_calls(thought, thought, tools) == (thought, [])
+        assert read_tool_calls(thought, "", tools) == (thought, [])

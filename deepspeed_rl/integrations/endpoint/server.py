@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server on loopback. A key belongs to one episode, which records the calls that carry it."""
+"""A server on loopback. A key belongs to one episode, which records the calls that carry it."""
 
 import asyncio
 import json
@@ -12,7 +12,10 @@ from aiohttp import web
 
 from ...runtime.threads import LoopThread
 from ...workflows.handle import ContextFull, ModelHandle
-from .protocol import ApiRequest, ChatRequest, TextRequest
+from .chat import ChatRequest, TextRequest
+from .messages import MessagesRequest
+from .request import ApiRequest
+from .responses import ResponsesRequest
 
 MAX_REQUEST_BYTES = 8 << 20
 POLICY = "policy"
@@ -20,7 +23,7 @@ POLICY = "policy"
 
 def _error(status: int, message: str, code: str | None = None) -> web.Response:
     body = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
-    return web.json_response({"error": body}, status=status)
+    return web.json_response({"type": "error", "error": body}, status=status)
 
 
 class Endpoint:
@@ -43,6 +46,12 @@ class Endpoint:
                 self._episodes[keys[name]] = name, guest() if guest else handle
             return keys[name]
 
+    def admit_session(self, handle: ModelHandle, session: str, guest: ModelHandle | None) -> None:
+        """The session's id then counts as a key."""
+        with self._lock:
+            self._keys.setdefault(handle, {})[f"session {session}"] = session
+            self._episodes[session] = POLICY, guest or handle
+
     def revoke(self, handle: ModelHandle) -> None:
         with self._lock:
             revoked = [self._episodes.pop(key) for key in self._keys.pop(handle, {}).values()]
@@ -60,14 +69,19 @@ class Endpoint:
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/chat/completions", self._handler(ChatRequest))
         app.router.add_post("/v1/completions", self._handler(TextRequest))
+        app.router.add_post("/v1/responses", self._handler(ResponsesRequest))
+        for prefix in "/v1", "/v1/v1":  # Anthropic's clients add /v1 to the base URL themselves
+            app.router.add_post(f"{prefix}/messages", self._handler(MessagesRequest))
+            app.router.add_post(f"{prefix}/messages/count_tokens", self._count_tokens)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
         return f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
 
     def _episode(self, request: web.Request) -> tuple[str, ModelHandle]:
-        if episode := self._episodes.get(request.headers.get("Authorization", "").removeprefix("Bearer ")):
-            return episode
+        for header in "Authorization", "X-Api-Key", "X-Session-ID":
+            if episode := self._episodes.get(request.headers.get(header, "").removeprefix("Bearer ")):
+                return episode
         raise web.HTTPUnauthorized(text="This key belongs to no running episode. Use model.api_key.")
 
     @web.middleware
@@ -91,6 +105,10 @@ class Endpoint:
         model = {"id": self._episode(request)[0], "object": "model", "created": 0, "owned_by": "deepspeed_rl"}
         return web.json_response({"object": "list", "data": [model]})
 
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        prompt = await MessagesRequest.model_validate_json(await request.read()).prompt_for(self._episode(request)[1])
+        return web.json_response({"input_tokens": len(prompt.ids)})
+
     def _handler(self, kind: type[ApiRequest]) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def handle(request: web.Request) -> web.StreamResponse:
             name, model = self._episode(request)
@@ -108,7 +126,10 @@ class Endpoint:
         async def send(chunks: list[Any]) -> None:
             for chunk in chunks:
                 await response.prepare(request)  # not before, so that a refusal keeps its status
-                await response.write(f"data: {chunk if isinstance(chunk, str) else json.dumps(chunk)}\n\n".encode())
+                event = f"event: {chunk['type']}\n" if isinstance(chunk, dict) and "type" in chunk else ""
+                await response.write(
+                    f"{event}data: {chunk if isinstance(chunk, str) else json.dumps(chunk)}\n\n".encode()
+                )
 
         def watch(choice: int, tokens: list[int]) -> None:
             loop.call_soon_threadsafe(progress.put_nowait, (choice, tokens))
@@ -118,7 +139,7 @@ class Endpoint:
         try:
             while update := await progress.get():
                 await send(call.progress(*update, model))
-            await send([*call.last_chunks(await replies), "[DONE]"])
+            await send(call.last_chunks(await replies))
         except ConnectionError:
             pass  # the client has gone
         finally:

@@ -21,8 +21,8 @@ class Clients:
     def endpoint(self) -> Any:
         with self._lock:
             if self._endpoint is None:
-                import_extra("aiohttp", "agents", "The OpenAI-compatible endpoint")
-                from .endpoint import Endpoint  # it needs aiohttp
+                import_extra("aiohttp", "agents", "The endpoint")
+                from .server import Endpoint  # it needs aiohttp
 
                 self._endpoint = Endpoint()
             return self._endpoint
@@ -39,6 +39,11 @@ class Clients:
             key = api_key(model.api_key_env, model.base_url) or "none"
             return self._client(model.model, is_async, is_local=False, base_url=model.base_url, api_key=key)
         return self._local(self.endpoint.key_of(handle, name, lambda: self._guest(model, name, handle)), name, is_async)
+
+    def admit_session(self, handle: ModelHandle, session: str, is_trained: bool) -> None:
+        self.endpoint.admit_session(
+            handle, session, None if is_trained else self._guest(handle.model, "untrained", handle)
+        )
 
     def forget(self, handle: ModelHandle) -> None:
         if self._endpoint:

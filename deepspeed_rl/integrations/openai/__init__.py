@@ -1,1 +1,0 @@
-"""The OpenAI-compatible endpoint, and clients for it."""
