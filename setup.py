@@ -30,6 +30,7 @@ setup(
         "vllm": ["vllm>=0.35,<0.36"],
         "agents": ["aiohttp>=3.9", "openai>=1.40"],
         "data": ["datasets", "pyarrow"],
+        "images": ["pillow>=10.1"],
         "math": ["math-verify"],
         "gem": ["gem-llm>=0.1"],
         "verifiers": ["aiohttp>=3.9", "verifiers>=0.3.1"],
@@ -41,7 +42,7 @@ setup(
         "bench": ["datasets", "matplotlib", "trl"],
         "test": [
             *("aiohttp", "gem-llm; python_version < '3.12'", "openai", "peft", "ray", "tensorboard", "trl"),
-            *("anthropic", "openai-agents", "openenv", "verifiers; python_version >= '3.11'"),
+            *("anthropic", "openai-agents", "openenv", "pillow", "verifiers; python_version >= '3.11'"),
             *("build", "jsonschema", "math-verify", "mypy", "pytest", "pytest-xdist", "ruff"),
         ],
     },

@@ -15,6 +15,27 @@ Prompt = str | list[dict[str, Any]]
 _ARRAY_TYPES = {"tokens": "i", "action_mask": "?", "logprobs": "d", "versions": "i"}
 
 
+class Picture(NamedTuple):
+    """An image as its file holds it. In a sequence, its placeholders lie from `start` up to `end`."""
+
+    key: int  # a hash of its bytes and its size
+    size: tuple[int, int]  # width and height, as the processor gets it
+    data: bytes  # empty on a rank that does not need it
+    start: int = 0
+    end: int = 0
+
+    def __repr__(self) -> str:
+        return f"<image {self.key:x}>"
+
+
+class IllustratedIds(list[int]):
+    """A prompt's tokens, which take their images along."""
+
+    def __init__(self, ids: Iterable[int] = (), images: Iterable[Picture] = ()) -> None:
+        super().__init__(ids)
+        self.images = list(images)
+
+
 @dataclass
 class Task:
     """One row of data or one seed of an environment, and the workflow that plays it."""
@@ -38,7 +59,7 @@ class Task:
     def own_copy(self) -> "Task":
         """For a workflow, which may well append to the prompt's messages."""
         prompt, answer, columns = copy.deepcopy((self.prompt, self.answer, self.columns))
-        return replace(self, prompt=prompt, answer=answer, columns=columns, prompt_ids=self.prompt_ids[:])
+        return replace(self, prompt=prompt, answer=answer, columns=columns, prompt_ids=copy.copy(self.prompt_ids))
 
 
 class ExperienceId(NamedTuple):
@@ -71,6 +92,7 @@ class Experience:
     scores: dict[str, float | None] = field(default_factory=dict)  # by reward. None: does not apply; NaN: was lost
     temperature: float | None = None  # of the sampling, and so of the update. None: filled in by the runner
     routes: bytes = field(default=b"", repr=False)  # the experts that the sampler chose for all tokens but the last
+    images: list[Picture] = field(default_factory=list)
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -106,13 +128,18 @@ class Experience:
     def to_record(self) -> dict[str, Any]:
         """The one form for other processes and for the disk: plain values, which outlast classes."""
         record = {each.name: getattr(self, each.name) for each in fields(Experience) if each.name not in _ARRAY_TYPES}
-        return record | {"id": tuple(self.id)} | {name: self.array(name).tobytes() for name in _ARRAY_TYPES}
+        return (
+            record
+            | {"id": tuple(self.id), "images": list(map(tuple, self.images))}
+            | {name: self.array(name).tobytes() for name in _ARRAY_TYPES}
+        )
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Experience":
         """A long list is made when it is first read. Every rank gets all ranks' tokens, and reads them by `array`."""
         experience = cls(**record)
         experience.id = ExperienceId(*experience.id)
+        experience.images = [Picture(*each) for each in experience.images]
         vars(experience)["_bytes"] = {name: vars(experience).pop(name) for name in _ARRAY_TYPES}
         return experience
 
@@ -129,7 +156,7 @@ class Experience:
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"scores": {}} | state)  # users' pickles may be older than that field
+        vars(self).update({"scores": {}, "images": []} | state)  # users' pickles may be older than these fields
 
     if not TYPE_CHECKING:  # or type checkers would accept any name
 

@@ -30,7 +30,7 @@ def trained_model(
     if wrong := [text for key, text in changes.items() if key.startswith("rl.lora") and identity.FIXED.fullmatch(key)]:
         raise InputError(f"{checkpoint.path} does not belong to this config: {'; '.join(wrong)}.")
     source = copy_to_cpu(as_user_model(start.source), wanted=True) if is_given else start.source
-    holder, model = load_model(source, getattr(torch, saved["precision"]), strict=False)
+    holder, model = load_model(source, getattr(torch, saved["precision"]), strict=False, with_tower=bool(start.images))
     weights = {name.removeprefix("model."): each for name, each in trained_weights(checkpoint.path / "policy").items()}
     is_replaced = all(name in weights and weights[name].shape == p.shape for name, p in model.named_parameters())
     if not (is_given and is_replaced) and fingerprint(model) != (folder.record() or {}).get("start_weights"):
@@ -38,7 +38,7 @@ def trained_model(
     if is_given:  # the copy is frozen
         for ours, theirs in zip(model.parameters(), language_model(start.source).parameters(), strict=True):
             ours.requires_grad_(theirs.requires_grad)
-    holder = with_adapter(config, UserModel(holder, model)).holder
+    holder = with_adapter(config, start, UserModel(holder, model)).holder
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     if stray := [name for name, each in weights.items() if ".lora_" in name and shapes.get(name) != each.shape]:
         raise InputError(f"{checkpoint.path} does not belong to this config: its adapter differs in {stray[0]}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 # A checkpoint means nothing without these. All other settings may change when a run resumes.
 FIXED = re.compile(
-    r"rl\.(algorithm\b.*|lora(?!\.merge|\.adapter)\b.*|seed|prompts_per_step)"
+    r"rl\.(algorithm\b.*|lora(?!\.merge|\.adapter)\b.*|seed|prompts_per_step|images|train_tower)"
     r"|rl\.(sources\.\d+\.)?(name|weight|env|env\.id|workflow|data\.shuffle)|rl\.sources"
     r"|rl\.data: .*|the .*|precision|data_types\..*|fp16\.(?!enabled).*"
     r"|optimizer\.(type|params\.(torch_adam|amsgrad|centered))"

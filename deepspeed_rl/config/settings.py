@@ -83,6 +83,8 @@ class ReportSettings:
 class Settings(TaskSettings):
     model: str | None = setting(None, "a folder, or a name on the Hugging Face Hub")
     strict_load: bool = setting(True, "refuses a model whose files lack weights or have others")
+    images: bool | None = setting(None, "true where only environments or agents show images. null: if the data has any")
+    train_tower: bool = setting(False, "trains the vision tower too")
     output_dir: str = setting("runs/default", "the run's folder")
     steps: int = setting(100, "rollouts, each followed by its updates", ge=1)
     seed: int = setting(0, "fixes the order of tasks and every sample, on any number of ranks")

@@ -27,6 +27,9 @@ class DataSettings:
     chat_template_args: dict[str, Any] = setting(dict, "such as enable_thinking")
     ignored_columns: list[str] = setting(list, "such as image or tools: only rewards get them")
     max_prompt_tokens: int | None = setting(None, "null: what the context leaves beside max_new_tokens", ge=1)
+    max_pixels: int | None = setting(None, "a larger image is scaled down, before the model's processor gets it", ge=1)
+    image_urls: bool = setting(False, "fetches images that are given as URLs")
+    processor_args: dict[str, Any] = setting(dict, "attributes of the image processor, such as do_image_splitting")
     overlong: Literal["refuse", "skip"] = setting("refuse", "what happens to a longer prompt; it is never cut")
     shuffle: bool = setting(True, "anew each epoch")
 

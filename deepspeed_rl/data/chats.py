@@ -11,6 +11,7 @@ from ..errors import InputError, first_line, warn_once
 from ..model.tags import split_thinking
 from . import probes
 from .control import escape
+from .images import has_images, is_image_part
 
 Message = dict[str, Any]
 
@@ -73,11 +74,15 @@ def render_chat(messages: list[Message], tokenizer: Any, source: str, options: d
 
 def _escaped(message: Message, tokenizer: Any, source: str) -> Message:
     content = message.get("content")
+    if has_images([message]):
+        parts = [{"type": "image"} if is_image_part(part) else part for part in message["content"]]
+        _escaped(message | {"content": [part for part in parts if not is_image_part(part)]}, tokenizer, source)
+        return escape(message | {"content": parts}, tokenizer, message.get("role", ""))
     if isinstance(content, list):
         for part in content:
             if not isinstance(part, dict) or part.get("type", "text") != "text" or "text" not in part:
                 kind = part.get("type") or next(iter(part), None) if isinstance(part, dict) else type(part).__name__
-                raise InputError(f"{source} has content of the type {kind!r}. Only text can be trained on.")
+                raise InputError(f"{source} has content of the type {kind!r}. Only text and images can be trained on.")
         if len(content) > 1 and escape(text_of(content), tokenizer, "tool") != text_of(content):
             message = message | {"content": text_of(content)}  # a token's spelling may span two parts
     return escape(message, tokenizer, message.get("role", ""))
@@ -140,7 +145,7 @@ def _form(content: Any) -> str:
 
 
 def _in_form(message: Message, form: str) -> Message:
-    if form == "as given" or not message.get("content"):
+    if form == "as given" or not message.get("content") or has_images([message]):
         return message
     text = text_of(message["content"])
     return message | {"content": text if form == "text" else [{"type": "text", "text": text}]}

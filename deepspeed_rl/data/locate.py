@@ -1,5 +1,6 @@
 """From what `rl.data.train` names, or an object in its place, to rows."""
 
+import copy
 import glob
 import itertools
 import math
@@ -70,6 +71,11 @@ def _of_object(data: Any, place: str, split: str, first: int) -> PlacedRows:
         data = map(_plain, data.to_dict("records"))
     elif hasattr(data, "with_format"):  # `datasets`: plain Python values, whatever format was set
         data = data.with_format(None)
+        for name, feature in (data.features or {}).items():  # images are decoded when they are drawn
+            if type(getattr(feature, "feature", feature)).__name__ == "Image":
+                undecoded = copy.deepcopy(feature)
+                getattr(undecoded, "feature", undecoded).decode = False
+                data = data.cast_column(name, undecoded)
     if not isinstance(data, Iterable):
         raise InputError(f"{place.rstrip('[')} must be files, a data set or a list of rows; got {data!r:.80}.")
     yield from zip(itertools.repeat(place), itertools.count(first), data)

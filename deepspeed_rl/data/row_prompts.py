@@ -7,6 +7,7 @@ from typing import Any
 from ..config.tasks import DataSettings
 from ..errors import InputError, warn_once
 from ..experience import Prompt
+from . import images
 from .cells import as_chat, as_structure
 from .chats import Message, ends_in_a_begun_turn, text_of
 from .columns import MAPPINGS, ColumnPath, listed, plain_name, value_at
@@ -48,6 +49,7 @@ class RowPrompts:
         self._template = settings.template or "{}"
         self._ignored = set(map(plain_name, settings.ignored_columns))
         self._media_columns: list[str] = []
+        self._image_columns: list[str] = []
         self._option_columns: dict[str, str] = {}
 
     def note_column(self, name: Any) -> None:
@@ -55,7 +57,9 @@ class RowPrompts:
         plain = plain_name(name)
         if plain in self._ignored or (name,) in (self._path, self._answer_path):
             return
-        if _MEDIA_COLUMN.fullmatch(plain):
+        if plain in images.COLUMNS:
+            self._image_columns.append(name)
+        elif _MEDIA_COLUMN.fullmatch(plain):
             self._media_columns.append(name)
         if plain in ("tools", "chat_template_kwargs", "documents"):
             self._option_columns[name] = plain
@@ -81,7 +85,7 @@ class RowPrompts:
         for name in self._media_columns:
             if _is_media(row.get(name)):
                 raise InputError(
-                    f"{source()}: the column {name!r} holds an image or other media, and only text can be trained on. "
+                    f"{source()}: the column {name!r} holds media. Images belong in a column named image or images. "
                     "To train without it, name it in data.ignored_columns."
                 )
         prompt = value_at(row, self._path)
@@ -96,6 +100,16 @@ class RowPrompts:
             f"messages; got {prompt!r:.80}. The row's columns are: {listed(row)}."
         )
 
+    def images_of(self, row: Mapping[str, Any]) -> list[Any]:
+        values = [as_structure(row.get(name)) for name in self._image_columns]
+        items = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+        return list(filter(_is_media, items))
+
+    def shows_images(self, row: Mapping[str, Any]) -> bool:
+        prompt = value_at(row, self._path)
+        is_stored_as_text = isinstance(prompt, str) and "image" in prompt
+        return bool(self.images_of(row)) or images.has_images(as_structure(prompt) if is_stored_as_text else prompt)
+
     def check_template(self, row: Mapping[str, Any]) -> None:
         if self._settings.template is not None and self._fill(row, "\0") == self._settings.template:
             raise InputError(f"data.template has no place for the prompt. Write {{}}, or a column: {listed(row)}.")
@@ -104,7 +118,7 @@ class RowPrompts:
         prompt, settings = value_at(row, self._path), self._settings
         prompt = as_chat(prompt, source) if isinstance(prompt, str) else prompt
         if isinstance(prompt, str):
-            if not (settings.apply_chat_template or settings.system_prompt):
+            if not (settings.apply_chat_template or settings.system_prompt or self.images_of(row)):
                 # A template that writes special tokens does the rendering, so what it is given is only text.
                 is_text = to_tokenize and is_rendered(self._template, self._tokenizer)
                 return self._fill(row, prompt, (lambda text: escape(text, self._tokenizer)) if is_text else str)
@@ -122,6 +136,9 @@ class RowPrompts:
                 raise InputError(f"{source} has no message of the user's, to which data.template could apply.")
             if isinstance(last["content"], str) or all("text" in part for part in last["content"]):
                 last["content"] = self._fill(row, text_of(last["content"]))
+            else:
+                others = [part for part in last["content"] if "text" not in part]
+                last["content"] = [*others, {"type": "text", "text": self._fill(row, text_of(last["content"]))}]
         if settings.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": settings.system_prompt})
         return messages

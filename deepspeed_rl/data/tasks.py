@@ -4,7 +4,8 @@ import json
 import pickle
 import re
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from ..experience import Task
 from ..seeds import derive_seed
 from .columns import MAPPINGS, ColumnPath, answer_text, dotted, find_columns, value_at
 from .files import Indented, PlacedRows
+from .images import pictures_in, read_images
 from .prompts import encode, is_far_over, render
 from .row_prompts import RowPrompts
 
 # How much is tokenized at the start, longest prompts first. The other rows are tokenized when they are drawn.
 EAGER_ROWS, EAGER_CHARACTERS = 10_000, 8_000_000
+EAGER_IMAGE_ROWS = 8
 FINGERPRINT_ROWS = 10_000
 
 
@@ -27,10 +30,20 @@ class TaskTable:
     """`limit` is the most tokens that a prompt may have, and `why` says what sets it and how to raise it."""
 
     def __init__(
-        self, rows: PlacedRows, name: str, settings: DataSettings, tokenizer: Any, vocab_size: int, limit: int, why: str
+        self,
+        rows: PlacedRows,
+        name: str,
+        settings: DataSettings,
+        tokenizer: Any,
+        vocab_size: int,
+        limit: int,
+        why: str,
+        supply: Any = None,
+        folders: Sequence[Path] = (),
     ) -> None:
         self._settings, self._tokenizer, self._vocab_size = settings, tokenizer, vocab_size
-        self._limit, self._why = limit, why
+        self._limit, self._why, self._supply, self._folders = limit, why, supply, folders
+        self._illustrated: set[int] = set()  # rows with images, which are read only when they are drawn
         self.prompt_path: ColumnPath | None = None
         self.answer_path: ColumnPath | None = None
         self.columns: dict[str, None] = {}  # in the order of their appearance
@@ -46,7 +59,9 @@ class TaskTable:
             raise InputError(f"{name} has no rows. Add at least one.")
         longest_first = np.argsort(-np.array(sizes), kind="stable")[:EAGER_ROWS]
         eager = longest_first[: 1 + np.searchsorted(np.array(sizes)[longest_first].cumsum(), EAGER_CHARACTERS)]
-        self._tokens = dict(zip(sorted(eager.tolist()), self._tokenize(sorted(eager.tolist())), strict=True))
+        texts = sorted(set(eager.tolist()) - self._illustrated)
+        self._tokens: dict[int, Any] = dict(zip(texts, self._tokenize(texts), strict=True)) if texts else {}
+        self._tokens |= {i: self._with_images(i)[1] for i in sorted(self._illustrated)[:EAGER_IMAGE_ROWS]}
         self.overlong = {index for index, ids in self._tokens.items() if len(ids) > limit}
         self.longest = min(limit, max(map(len, self._tokens.values())))
         if self.overlong and (settings.overlong == "refuse" or len(self.overlong) == len(self)):
@@ -75,7 +90,11 @@ class TaskTable:
 
     def get(self, index: int) -> Task | None:
         """None for a prompt that is too long."""
-        ids = self._tokens[index] if index in self._tokens else self._tokenize([index])[0]
+        prompt: Any = None
+        if index in self._illustrated:
+            prompt, ids = self._with_images(index)
+        else:
+            ids = (self._tokens[index] if index in self._tokens else self._tokenize([index])[0]).tolist()
         if len(ids) > self._limit:
             self.overlong.add(index)
             if len(self.overlong) == len(self):
@@ -83,9 +102,9 @@ class TaskTable:
             return None
         row, source = self.row(index), self.source(index)
         columns = {key: value for key, value in row.items() if (key,) != self.prompt_path}
-        prompt = self._prompts.prompt(row, source)
+        prompt = prompt or self._prompts.prompt(row, source)
         return Task(
-            prompt, self.answer(index), columns, prompt_ids=ids.tolist(), source=source,
+            prompt, self.answer(index), columns, prompt_ids=ids, source=source,
             stored_answer=value_at(row, self.answer_path),
             chat_template_args=self._prompts.options(row, prompt, source), row=row,
         )  # fmt: skip
@@ -128,6 +147,8 @@ class TaskTable:
                 self._prompts.note_column(name)
             self.columns |= dict.fromkeys(row)
         size, answer = self._prompts.check(row, lambda: self.source(index)), value_at(row, self.answer_path)
+        if self._prompts.shows_images(row):
+            self._illustrated.add(index)
         if answer is None and self.answer_path:
             self.unanswered.append(index)
         self.answers.setdefault(answer if isinstance(answer, str) else (repr(answer),), index)
@@ -140,6 +161,24 @@ class TaskTable:
         self.prompt_path, self.answer_path = find_columns(row, self._settings, source)
         self._prompts = RowPrompts(self._settings, self._tokenizer, self.prompt_path, self.answer_path)
         self._prompts.check_template(row)
+
+    def _with_images(self, index: int) -> tuple[Any, list[int]]:
+        row, source = self.row(index), self.source(index)
+        try:
+            if self._supply is None:
+                raise ValueError("it has images, and the model takes only text")
+            reader, folders = (
+                self._supply.reader,
+                [Path(self._places[index].rpartition(", ")[0]).parent, *self._folders],
+            )
+            prompt = read_images(list(self._prompts.prompt(row, source)), reader, self._prompts.images_of(row), folders)
+            text = render(prompt, self._tokenizer, source, self._prompts.options(row, prompt, source))
+            (ids,) = encode([reader.expand(text, pictures_in(prompt))], self._tokenizer)
+            return prompt, reader.place(ids, pictures_in(prompt))
+        except ValueError as error:
+            raise InputError(
+                str(error) if str(error).startswith(source) else f"{source}: {str(error).rstrip('.')}."
+            ) from None
 
     def _render(self, index: int) -> str:
         row, source = self.row(index), self.source(index)
@@ -162,6 +201,12 @@ class TaskTable:
         return [np.array(ids, np.int32) for ids in rows]
 
     def _too_long(self, index: int) -> InputError:
+        if index in self._illustrated:
+            count = len(self._with_images(index)[1])
+            return InputError(f"{self.source(index)}: {count} prompt tokens {self._why}, or lower data.max_pixels.")
+        return self._text_too_long(index)
+
+    def _text_too_long(self, index: int) -> InputError:
         text = self._render(index)
         is_far = is_far_over(text, self._tokenizer, self._limit)
         count = f"over {self._limit}" if is_far else len(encode([text], self._tokenizer)[0])

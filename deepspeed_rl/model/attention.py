@@ -11,6 +11,7 @@ from ..kernels.packed_attention import packed_attention
 from ..kernels.prefill_attention import prefill_attention
 from .latents import attend_to_latents
 from .layouts import Decode
+from .vision import attend_both_ways
 from .windows import attend_to_ring
 
 PACKED = "deepspeed_rl"
@@ -41,10 +42,14 @@ def attention(
         segments = layout.query_offsets, layout.key_offsets, layout.longest
         if store is None:
             # Unlike k[visible], index_select has a deterministic backward on a CPU.
-            k, v = k.index_select(0, visible), v.index_select(0, visible)
-            out = packed_attention(q, k, v, *segments, *options, s_aux)
+            out = packed_attention(
+                q, k.index_select(0, visible), v.index_select(0, visible), *segments, *options, s_aux
+            )
         else:
             out = prefill_attention(q, k, v, module.kv_cache, store, visible, *segments, *options, s_aux)
+        if layout.blocks:
+            k, v = (k, v) if store is None else module.kv_cache.unbind(2)
+            out = attend_both_ways(out, q, k, v, layout.blocks, *options[:2])
     return out[None, :, :, :value_dim].contiguous(), None
 
 

@@ -13,6 +13,7 @@ from ..kernels.padding import upload
 from .attention import PACKED, stock_attention
 from .description import ModelDescription, describe
 from .forward import hidden_states, logits, plain_logits
+from .image_reader import ImageReader, blank
 from .latents import refresh_maps
 from .layouts import Decode, Ints, Packed, lay_out, share_prefixes
 from .limits import context_length
@@ -20,6 +21,7 @@ from .packed_model import attach_caches, use_our_routes
 from .precise import exact_products, relative_error, widen
 from .tracing import UnsupportedModel, trace
 from .twin import replicate
+from .vision import Stretch, Vision, illustrate
 
 EXACT, ROUGH = 1e-4, 0.1  # what rounding can explain of the logits, in fp32 and in 16 bits
 _SHORT_WINDOW = 5
@@ -203,6 +205,37 @@ def examine(model: PreTrainedModel) -> ModelDescription:
         if not obstacle:
             warn_once(f"This model's mixers fall back from the gated delta kernels, with which {tuned_obstacle}.")
     return description._replace(overall_obstacle=obstacle)
+
+
+def examine_images(model: PreTrainedModel, description: ModelDescription, reader: ImageReader) -> ModelDescription:
+    """Adds how it attends within an image. Raises InputError unless our forward is the plain one."""
+    pictures, errors = (
+        [blank((64, 96), "red")._replace(key=1 << 40), blank((128, 64), "blue")._replace(key=1 << 50)],
+        [],
+    )
+    inputs = reader.inputs(pictures, f"a{reader.processor.image_token}b{reader.processor.image_token}c d")
+    ids = reader.place(inputs["input_ids"][0].tolist(), pictures)
+
+    def compare() -> None:
+        nonlocal description
+        packed, (places,) = share_prefixes([np.array(ids)], model.device)
+        with exact_products():
+            plain = widen(_with_short_windows(model, "eager"))
+            expected = plain(**{key: value.to(model.device) for key, value in inputs.items()}, use_cache=False).logits[
+                0
+            ]
+            ours = widen(use_our_routes(_with_short_windows(model, PACKED), description))
+            for vision in Vision(reader, sees_ahead=False), Vision(reader, sees_ahead=True):
+                illustrated = illustrate(ours, vision, packed, [Stretch(ids.images, places, places)])
+                errors.append(relative_error(logits(ours, illustrated), expected))
+                if errors[-1] < EXACT:
+                    description = description._replace(vision=vision)
+                    return
+        raise UnsupportedModel(f"with images, its packed logits differ from the plain forward's by {min(errors):.2%}")
+
+    if obstacle := description.obstacle or _obstacle_in(compare):
+        raise InputError(f"This {model.config.model_type} model cannot be trained on images: {obstacle}.")
+    return description
 
 
 def remember(replica: PreTrainedModel, description: ModelDescription) -> None:

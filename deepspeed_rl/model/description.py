@@ -13,6 +13,7 @@ from .experts import fused_experts
 from .forward import decoder_layers
 from .mixers import Mixer
 from .routing import Router
+from .vision import Vision
 
 UNEXAMINED = "it has not been compared with its plain forward"
 
@@ -53,6 +54,7 @@ class ModelDescription(NamedTuple):
     adapter: int  # weights that LoRA adds for each unit of its rank
     can_checkpoint: bool
     overall_obstacle: str | None = UNEXAMINED  # one that lies in no layer
+    vision: Vision | None = None  # in a run with images
 
     @property
     def obstacle(self) -> str | None:
@@ -73,7 +75,7 @@ class ModelDescription(NamedTuple):
     def ring_size(self, longest: int) -> int:
         """The widest window, if sequences of that length save memory by keeping only their windows. Otherwise 0."""
         widest = max((shape.window for shape in self.attention.values()), default=0)
-        return widest if longest > 2 * widest else 0
+        return widest if longest > 2 * widest and not (self.vision and self.vision.sees_ahead) else 0
 
     def cache_bytes(self, number_bytes: int, rings: bool = False) -> tuple[int, int]:
         """What decoding keeps for each token, and for each sequence."""

@@ -18,6 +18,7 @@ from ..kernels.linear import linear
 from ..kernels.logprobs import LogitTransform, head_logits
 from .experts import fused_experts
 from .layouts import Packed
+from .vision import decoder_inputs
 
 # Dynamo counts them together: each model's layers, decoding and training, with and without gradients and adapters.
 LAYER_VARIANTS = 64
@@ -35,8 +36,11 @@ def hidden_states(model: PreTrainedModel, packed: Packed) -> Tensor:
     shapes, variants = _compiler_settings(threading.get_ident(), LAYER_VARIANTS)
     model.base_model.current.layout = packed.layout
     with shapes, variants:
-        inputs = {"input_ids": packed.tokens[None], "position_ids": packed.positions[None]}
-        out = model.base_model(**inputs, use_cache=False, return_dict=True)
+        if packed.features is None:
+            trunk, inputs = model.base_model, {"input_ids": packed.tokens[None], "position_ids": packed.positions[None]}
+        else:
+            trunk, inputs = model.get_decoder(), decoder_inputs(model, packed)
+        out = trunk(**inputs, use_cache=False, return_dict=True)
     return out.last_hidden_state[0]
 
 
@@ -93,7 +97,7 @@ def compile_layers(model: PreTrainedModel) -> list[nn.Module]:
 
     Layers whose experts run in a loop of the model's own are left alone: their shapes depend on the routing.
     """
-    layers = [each for each in decoder_layers(model) if fused_experts(each) or not _has_experts(each)]
+    layers = [each for each in decoder_layers(model.get_decoder()) if fused_experts(each) or not _has_experts(each)]
     for layer in layers:
         layer.forward = torch.compile(layer.forward, dynamic=True, **_inductor_options())
     return layers

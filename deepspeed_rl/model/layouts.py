@@ -14,7 +14,7 @@ from ..kernels.padding import upload
 Ints = NDArray[np.int64]
 T = TypeVar("T")
 
-TOKEN_BITS = 32  # the bits above tell tokens apart that have the same id and must not be shared
+TOKEN_BITS = 22  # the bits above tell tokens apart that have the same id and must not be shared
 
 
 @dataclass(eq=False)
@@ -51,6 +51,7 @@ class Segments(NamedTuple):
     ruler: Tensor  # as long as the longest run's keys; torch.compile would specialise on a module's integer
     runs: Runs
     store: Tensor | None = None
+    blocks: list[tuple[Tensor, Tensor]] | None = None  # the queries of an image that see ahead, and their keys
 
     @property
     def longest(self) -> int:
@@ -72,6 +73,8 @@ class Packed(NamedTuple):
     tokens: Tensor
     positions: Tensor
     layout: Segments | Decode
+    features: list[Tensor] | None = None  # of images, for the tokens at `slots`
+    slots: Tensor | None = None
 
 
 class Current:

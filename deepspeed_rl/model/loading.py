@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from ..errors import InputError, first_line, warn_once
 from ..seeds import derive_seed
 from . import zero
+from .image_reader import ImageReader
 from .limits import ModelLimits
 from .lora import wrapper_in
 from .twin import language_model
@@ -28,6 +29,7 @@ class StartingModel(NamedTuple):
     tokenizer: Any
     limits: ModelLimits
     device: torch.device  # where it will run
+    images: ImageReader | None = None  # in a run with images
 
     @property
     def is_object(self) -> bool:
@@ -46,13 +48,26 @@ def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
         ) from error
 
 
+def has_text_class(config: PreTrainedConfig) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def has_tower(config: PreTrainedConfig) -> bool:
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def model_class(config: PreTrainedConfig, with_tower: bool) -> Any:
+    is_whole = has_tower(config) and (with_tower or not has_text_class(config))
+    return transformers.AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+
+
 def load_config(name: str) -> PreTrainedConfig:
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise InputError(f"rl.model: there is no folder {name!r}. Give a model's folder, or its name on the Hub.")
     if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
         raise InputError(f"{name!r} is an adapter. Set rl.lora.adapter to it, and rl.model to its base model.")
     config = _load(AutoConfig, "config", name, trust_remote_code=False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    if not (has_text_class(config) or has_tower(config)) or config.is_encoder_decoder:
         raise InputError(f"rl.model: {name!r} is a {config.model_type} model. Choose a causal language model.")
     return config
 
@@ -85,11 +100,15 @@ def as_user_model(given: Any) -> UserModel:
     return UserModel(wrapper_in(given) or model, model)
 
 
-def load_model(source: Any, dtype: torch.dtype, strict: bool = True, has_own_head: bool = False) -> UserModel:
+def load_model(
+    source: Any, dtype: torch.dtype, strict: bool = True, has_own_head: bool = False, with_tower: bool = False
+) -> UserModel:
     """From a name or an object. With `has_own_head`, as a critic has, only the trunk's weights must fit."""
-    loaded = _load_published(source, dtype, strict) if isinstance(source, str) else as_user_model(source)
+    loaded, kind = None, model_class(load_config(source), with_tower) if isinstance(source, str) else None
+    if kind in (None, AutoModelForCausalLM):
+        loaded = _load_published(source, dtype, strict) if kind else as_user_model(source)
     if loaded is None:
-        model = _load_weights(AutoModelForCausalLM, source, dtype, strict, has_own_head)
+        model = _load_weights(kind, source, dtype, strict, has_own_head)
         loaded = UserModel(model, model)
     for parameter in loaded.model.parameters():  # not model.to(dtype), which would also round the rotary frequencies
         parameter.data = parameter.data.to(dtype)

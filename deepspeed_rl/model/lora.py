@@ -45,7 +45,12 @@ def adapter_hash(trained: str) -> str:
 
 
 def add_adapter(
-    holder: Any, model: PreTrainedModel, settings: LoraSettings, trained: str | None, with_reference: bool
+    holder: Any,
+    model: PreTrainedModel,
+    settings: LoraSettings,
+    trained: str | None,
+    with_reference: bool,
+    spares_tower: bool = False,
 ) -> Any:
     """Changes `model` in place, and returns peft's wrapper of it, or of the `holder` that it is the text part of.
 
@@ -56,7 +61,7 @@ def add_adapter(
         if trained:
             wrapper = _load_adapter(holder, model, trained, with_reference)
         else:
-            wrapper = _new_adapter(holder, model, settings)
+            wrapper = _new_adapter(holder, model, settings, spares_tower)
     except InputError:
         raise
     except (ValueError, RuntimeError, OSError) as error:
@@ -69,9 +74,11 @@ def add_adapter(
     return wrapper
 
 
-def _new_adapter(holder: Any, model: PreTrainedModel, settings: LoraSettings) -> Any:
+def _new_adapter(holder: Any, model: PreTrainedModel, settings: LoraSettings, spares_tower: bool) -> Any:
     """Only the text part is adapted."""
     peft, ours = import_peft(), set(model.modules())
+    if spares_tower:
+        ours = {*model.get_decoder().modules(), model.get_output_embeddings()}
     alpha, modules = settings.alpha or 2 * settings.r, settings.target_modules
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=settings.r, lora_alpha=alpha, target_modules=modules)
 

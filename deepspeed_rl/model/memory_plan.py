@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from ..config.deepspeed_part import DeepSpeedSettings, offloads
 from ..config.reading import Config
@@ -18,7 +17,7 @@ from ..runtime.memory import ADVICE, TO_HOLD_LESS, OutOfMemory, free_bytes, rank
 from . import zero
 from .arena import CPU_LIMIT, CPU_SHARE, GPU_SHARE
 from .description import ModelDescription, describe
-from .loading import StartingModel, load_config
+from .loading import StartingModel, load_config, model_class
 from .merging import COPIED_SHARE
 from .tracing import trace
 from .twin import language_model, replicate
@@ -32,10 +31,11 @@ PLACES_PER_ROW = 1.5  # its own state, and its share of prompts' and of finished
 SMALLEST_SLOT = 64  # bytes; some models cache nothing for a token
 
 
-def _described(source: Any, dtype: torch.dtype | None = None) -> ModelDescription:
+def _described(source: Any, dtype: torch.dtype | None = None, with_tower: bool = False) -> ModelDescription:
     """With a dtype, its caches are exact too."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(load_config(source)) if isinstance(source, str) else source
+        config = load_config(source) if isinstance(source, str) else None
+        model = model_class(config, with_tower).from_config(config) if config else source
     model = language_model(model)
     description = describe(model)
     if dtype:
@@ -54,7 +54,7 @@ class MemoryPlan:
     ) -> None:  # fmt: skip
         """`exchange` gives all ranks' items, so that they decide alike. A resumed run has a `usual_budget`."""
         rl = self._rl = config.rl
-        policy = self._policy = _described(start.source, deepspeed.dtype)
+        policy = self._policy = _described(start.source, deepspeed.dtype, bool(start.images))
         self._deepspeed, self._ranks = deepspeed, ranks
         self._size, self._on_gpu = deepspeed.dtype.itemsize, start.device.type == "cuda"
         self.held = {"weights": 0, "optimizer": 0}

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..experience import Picture
 from ..kernels.logprobs import LogitTransform, entropy_of, token_logprobs
 from ..kernels.padding import upload
 from .attention import PACKED, stock_attention
@@ -19,6 +20,7 @@ from .layouts import Ints, Packed, share_prefixes
 from .packed_model import use_our_routes
 from .routing import findings, force, marked, pack_routes
 from .twin import replicate
+from .vision import Stretch, illustrate, with_image_marks
 
 
 class Row(NamedTuple):
@@ -28,10 +30,12 @@ class Row(NamedTuple):
     action_mask: NDArray[np.bool_]
     temperature: float = 1.0  # at which it was sampled; greedy samples count at 1
     routes: np.ndarray | None = None  # of its inputs, to replay
+    images: Sequence[Picture] = ()
 
     def inputs(self) -> Ints:
         """What the model reads, as the packer compares it."""
-        return self.tokens[:-1] if self.routes is None else marked(self.tokens[:-1], self.routes)
+        tokens = self.tokens[:-1] if self.routes is None else marked(self.tokens[:-1], self.routes)
+        return with_image_marks(tokens, self.images) if self.images else tokens
 
 
 class _LogProbHead(nn.Module):
@@ -47,15 +51,8 @@ class _LogProbHead(nn.Module):
         return token_logprobs(hidden, self.weight, self.bias, targets, transform, self.in_fp32, self.kept_rows)
 
 
-def _pack(rows: Sequence[Row], device: torch.device) -> tuple[Packed, Ints, Tensor | None]:
-    """Also returns where the token before each action lies, and the tokens' routes."""
-    packed, places = share_prefixes([row.inputs() for row in rows], device)
-    before = np.concatenate([place[row.action_mask[1:]] for row, place in zip(rows, places, strict=True)])
-    return packed, before, pack_routes([row.routes for row in rows], places, packed.tokens)
-
-
 def _pad(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The fallback's `_pack`. No token sees the padding, which lies on the right."""
+    """The fallback's pack. No token sees the padding, which lies on the right."""
     shape = len(rows), max(len(row.tokens) for row in rows) - 1
     ids, is_before = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
     for i, (tokens, action_mask, *_) in enumerate(rows):
@@ -82,6 +79,15 @@ class ActionModel(nn.Module):
         self.training = mode
         return self
 
+    def _pack(self, rows: Sequence[Row], device: torch.device) -> tuple[Packed, Ints, Tensor | None]:
+        """Also returns where the token before each action lies, and the tokens' routes."""
+        packed, places = share_prefixes([row.inputs() for row in rows], device)
+        pairs = list(zip(rows, places, strict=True))
+        if vision := self.description.vision:
+            packed = illustrate(self.model, vision, packed, [Stretch(row.images, place, place) for row, place in pairs])
+        before = np.concatenate([place[row.action_mask[1:]] for row, place in pairs])
+        return packed, before, pack_routes([row.routes for row in rows], places, packed.tokens)
+
 
 class Policy(ActionModel):
     """[2, actions]: log-probabilities, and entropies. The rows of one call have one temperature.
@@ -104,7 +110,7 @@ class Policy(ActionModel):
             logits = plain_logits(self.model, ids).flatten(0, 1).index_select(0, places)
             every = (logits.float() / temperature).log_softmax(1)
             return torch.stack((every.gather(1, upload(targets, device)[:, None])[:, 0], entropy_of(every)))
-        packed, before, routes = _pack(rows, device)
+        packed, before, routes = self._pack(rows, device)
         routers = list(self.description.routers.values())
         force(self.model, routers, routes)
         # Samples that begin alike ask the head the same question.
@@ -130,7 +136,7 @@ class Critic(ActionModel):
 
     def forward(self, rows: Sequence[Row], device: torch.device) -> Tensor:
         if self.description.can_pack:
-            packed, before, _ = _pack(rows, device)
+            packed, before, _ = self._pack(rows, device)
             hidden, places = hidden_states(self.model, packed), upload(before, device)
         else:
             ids, places = _pad(rows, device)

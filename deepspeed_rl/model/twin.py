@@ -56,8 +56,11 @@ def replicate(model: Any, attention: str, weight_of: Callable[[nn.Parameter], Te
         return None if source is None else copies[id(source)]
 
     replica = module(model).eval()
-    for config in [c for c in copies.values() if isinstance(c, PreTrainedConfig)]:
+    configs = [each for each in copies.values() if isinstance(each, PreTrainedConfig)]
+    for config in configs:
         config._attn_implementation = attention
+    for tower in filter(None, (getattr(config, "vision_config", None) for config in configs)):
+        tower._attn_implementation = "eager" if attention == "eager" else "sdpa"
     return replica
 
 

@@ -39,6 +39,7 @@ class ShownEpisode(NamedTuple):
     reward: float | None
     finish_reason: str
     turns: list[dict[str, Any]]
+    images: list[str]
 
 
 class ShownGroup(NamedTuple):
@@ -46,6 +47,7 @@ class ShownGroup(NamedTuple):
     prompt: str
     answer: Any
     episodes: list[ShownEpisode]
+    images: list[str]
 
 
 def _duration(seconds: float) -> str:
@@ -93,7 +95,8 @@ def _groups(rows: list[dict[str, Any]]) -> list[ShownGroup]:
             own = list(parts)
             rewards = [row["reward"] for row in own if row["reward"] is not None]
             turns = [dict(turn) for row in own for turn in row.get("turns") or [{"reply": row["completion"]}]]
-            episodes.append(ShownEpisode(sum(rewards) if rewards else None, own[-1]["finish_reason"], turns))
+            images = list(dict.fromkeys(image for row in own for image in row.get("images", ())))
+            episodes.append(ShownEpisode(sum(rewards) if rewards else None, own[-1]["finish_reason"], turns, images))
         prompt = sequences[0]["prompt"]
         if len(starts := {episode.turns[0].get("context") for episode in episodes}) == 1:  # it is shown once
             prompt = starts.pop() or prompt
@@ -101,7 +104,9 @@ def _groups(rows: list[dict[str, Any]]) -> list[ShownGroup]:
                 episode.turns[0].pop("context", None)
         if not isinstance(prompt, str):
             prompt = "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in prompt)
-        groups.append(ShownGroup(sequences[0].get("source"), prompt, sequences[0]["answer"], episodes))
+        common = [image for image in episodes[0].images if all(image in e.images or not e.images for e in episodes)]
+        episodes = [e._replace(images=[image for image in e.images if image not in common]) for e in episodes]
+        groups.append(ShownGroup(sequences[0].get("source"), prompt, sequences[0]["answer"], episodes, common))
     return sorted(groups, key=lambda group: len({e.reward for e in group.episodes}) < 2)[:SHOWN_GROUPS]
 
 

@@ -1,13 +1,19 @@
 """The rows of samples.jsonl."""
 
+import base64
+import io
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..experience import Experience
+from ..data.images import MARKER, has_images
+from ..experience import Experience, Picture
+from ..model.image_reader import pixels_of
 from ..model.vocabulary import Vocabulary
 from ..workflows.results import Group
 from ..workflows.sources import Source
+
+THUMBNAIL = 128  # pixels
 
 
 def _turns(e: Experience, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
@@ -23,6 +29,21 @@ def _turns(e: Experience, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
         yield row | ({"tool_calls": calls[turn]} if isinstance(calls, dict) and turn in calls else {})
 
 
+def _without_pixels(prompt: Any) -> Any:
+    if not has_images(prompt):
+        return prompt
+    parts = (each["content"] if isinstance(each["content"], list) else [{"text": each["content"]}] for each in prompt)
+    texts = ("".join(part.get("text", MARKER) for part in content) for content in parts)
+    return [message | {"content": text} for message, text in zip(prompt, texts, strict=True)]
+
+
+def _thumbnail(picture: Picture) -> str:
+    """A JPEG, in base 64."""
+    (image := pixels_of(picture)).thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(file := io.BytesIO(), "JPEG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
 def sample_rows(groups: Sequence[Group], sources: Sequence[Source], vocabulary: Vocabulary) -> Iterator[Any]:
     """One row a sequence."""
     for place, group in enumerate(groups):
@@ -31,13 +52,17 @@ def sample_rows(groups: Sequence[Group], sources: Sequence[Source], vocabulary: 
             row: dict[str, Any] = {"task": place, "run": e.id.run}
             row |= {"source": source.name} if source.name else {}
             row |= {
-                "prompt": task.prompt or vocabulary.text(e.prompt_ids, special_tokens=True),
+                "prompt": _without_pixels(task.prompt) or vocabulary.text(e.prompt_ids, special_tokens=True),
                 "completion": vocabulary.text(e.last_turn_ids),
                 "answer": task.answer,
                 "reward": e.reward,
                 "finish_reason": e.finish_reason,
                 "completion_ids": e.generated_ids,
             }
+            shown = {image.key: image for image in [*e.images, *getattr(task.prompt_ids, "images", ())] if image.data}
+            row |= (
+                {"images": list(map(_thumbnail, shown.values()))} if shown and (source.workflow or not e.id.run) else {}
+            )
             if source.workflow:
                 text = vocabulary.text(e.tokens, special_tokens=True)
                 row |= {"text": text, "tokens": e.tokens, "action_mask": list(map(int, e.action_mask))}

@@ -2,12 +2,14 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
 from ..config.rollout import RolloutConfig, SamplingConfig
+from ..experience import Picture
 
 FinishReason = Literal["eos", "stop", "length", "interrupted"]
 MAX_EOS_IDS = 8
@@ -24,6 +26,7 @@ def adopt(kind: type[T], other: Any) -> T:
 class RolloutRequest:
     prompt_ids: Tensor  # [B, T_p], left-padded
     prompt_attention_mask: Tensor  # [B, T_p], 1 on the prompt's tokens
+    images: Sequence[Sequence[Any]] | None = None  # each row's, whose placeholders its ids hold
 
     def __post_init__(self) -> None:
         _check_pair("prompt_ids", self.prompt_ids, "prompt_attention_mask", self.prompt_attention_mask)
@@ -74,6 +77,7 @@ class Completion:
     versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None  # None while it waits or runs
     routes: bytearray = field(default_factory=bytearray, repr=False)  # with routing_replay: of all tokens but the last
+    images: list[Picture] = field(default_factory=list)  # in its prompt
 
     @property
     def first_version(self) -> int | None:

@@ -30,7 +30,7 @@ class _Batch:
     def __init__(self, model: PreTrainedModel, slots: Tensor, size: int, burst: int, log: RouteLog | None) -> None:
         self.model, self.slots, device = model, slots, slots.device
         self.rows = SamplerState(size, device)
-        self.starts, self.places = torch.zeros(2, size, dtype=torch.int64, device=device)
+        self.starts, self.places, self.shifts = torch.zeros(3, size, dtype=torch.int64, device=device)
         self.turn = torch.zeros(1, dtype=torch.int64, device=device)
         self.tokens = torch.zeros(size, burst, dtype=torch.int64, device=device)
         self.logprobs = torch.zeros(size, burst, dtype=torch.float32, device=device)
@@ -47,7 +47,7 @@ class _Batch:
         is_idle = rows.position >= rows.end
         positions, places = rows.position.masked_fill(is_idle, -1), self.places.masked_fill(is_idle, 0)
         layout = Decode(self.slots, self.starts, positions, self.shared, self.families, places)
-        drawn = rows.draw(logits(self.model, Packed(rows.token, rows.position, layout)))
+        drawn = rows.draw(logits(self.model, Packed(rows.token, rows.position + self.shifts, layout)))
         for result, values in zip(self.results, [*drawn, self.log.latest()] if self.log else drawn, strict=True):
             result.index_copy_(1, self.turn, values[:, None])
         self.turn.add_(1).remainder_(self.tokens.shape[1])
@@ -136,6 +136,7 @@ class Decoder:
         batch.rows.load([s.completion for s in sequences[len(kept) :]], earlier, kept)
         batch.starts[: len(sequences)] = upload([self._table.starts[s] for s in sequences], self.device)
         batch.places[: len(sequences)] = upload([s.place for s in sequences], self.device)
+        batch.shifts[: len(sequences)] = upload([s.shift or 0 for s in sequences], self.device)
         batch.load_families(sequences)
         self._sequences = sequences
         return batch, step

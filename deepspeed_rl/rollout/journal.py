@@ -17,7 +17,8 @@ SAVED_FIELDS = ("generated_ids", "logprobs", "versions", "finish_reason")
 
 
 def _request(completion: Completion) -> int:
-    return derive_seed(*completion.prompt_ids, completion.sampling.max_new_tokens, *completion.sampling.stop)
+    sampling, images = completion.sampling, (image.key for image in completion.images)
+    return derive_seed(*completion.prompt_ids, sampling.max_new_tokens, *sampling.stop, *images)
 
 
 def _saved(completion: Completion) -> dict[str, Any]:

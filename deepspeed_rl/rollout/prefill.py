@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from ..kernels.tuning import TUNING
 from ..model.forward import hidden_states
 from ..model.layouts import lay_out
+from ..model.vision import Stretch, Vision, illustrate
 from .kv_cache import KVCache
 from .routes import RouteLog
 from .slots import Prefill
@@ -20,16 +21,19 @@ KEYS_PER_TOKEN = 16  # on a CPU a pass copies the keys that it sees, so cached p
 def _passes(prefills: list[Prefill], budget: int) -> Iterator[list[Prefill]]:
     batch: list[Prefill] = []
     tokens_in_batch = keys_in_batch = 0
-    for tokens, slots, source, place in prefills:
+    for tokens, slots, source, place, images in prefills:
         done = 0
         while done < len(tokens):
-            must_wait = source and any(earlier.place == source for earlier in batch)
-            if must_wait or tokens_in_batch == budget or keys_in_batch >= KEYS_PER_TOKEN * budget:
+            must_wait = source and any(other.place == source for other in batch)
+            if must_wait or tokens_in_batch >= budget or keys_in_batch >= KEYS_PER_TOKEN * budget:
                 yield batch
                 batch, tokens_in_batch, keys_in_batch = [], 0, 0
-            chunk = tokens[done : done + budget - tokens_in_batch]
+            earlier = len(slots) - len(tokens)
+            end = earlier + done + budget - tokens_in_batch
+            end = next((image.end for image in images if image.start < end < image.end), end)  # an image stays whole
+            chunk = tokens[done : end - earlier]
             done += len(chunk)
-            batch.append(Prefill(chunk, slots[: len(slots) - len(tokens) + done], source, place))
+            batch.append(Prefill(chunk, slots[: earlier + done], source, place, images))
             tokens_in_batch += len(chunk)
             keys_in_batch += len(batch[-1].slots)
             source = place
@@ -37,7 +41,14 @@ def _passes(prefills: list[Prefill], budget: int) -> Iterator[list[Prefill]]:
         yield batch
 
 
-def prefill(model: PreTrainedModel, cache: KVCache, prefills: list[Prefill], budget: int, log: RouteLog | None) -> None:
+def prefill(
+    model: PreTrainedModel,
+    cache: KVCache,
+    prefills: list[Prefill],
+    budget: int,
+    log: RouteLog | None,
+    vision: Vision | None,
+) -> None:
     """No logits are needed: a prompt's last token goes through the decode step."""
     for batch in _passes(prefills, budget):
         cache.copy_states(batch)
@@ -45,7 +56,11 @@ def prefill(model: PreTrainedModel, cache: KVCache, prefills: list[Prefill], bud
         is_several = sum(map(len, runs)) > 1  # torch.compile would specialise on 1
         is_compiled = TUNING.compiled_prefill and cache.is_plain and is_several
         with nullcontext() if is_compiled else torch.compiler.set_stance("force_eager"):
-            hidden_states(model, lay_out(runs, keys, model.device, [p.place for p in batch]))
+            packed = lay_out(runs, keys, model.device, [p.place for p in batch])
+            if vision and any(p.images for p in batch):
+                places = np.split(np.arange(len(packed.tokens)), np.cumsum([len(run) for run in runs[:-1]], dtype=int))
+                packed = illustrate(model, vision, packed, list(map(Stretch, (p.images for p in batch), places, keys)))
+            hidden_states(model, packed)
         if log:
             log.note_prefill(batch)
     cache.copy_states([p for p in prefills if not p.tokens])

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..model.vision import with_image_marks
 from .base import Completion
 from .places import PlacePool
 from .slots import Node, Prefill, SlotPool, Slots
@@ -19,6 +20,7 @@ class Sequence:
     slots: Slots
     reached: int  # its length on the device after all queued steps, unless it ends there before
     place: int = 0  # of its state, in a model that has one
+    shift: int | None = None  # of its later tokens' positions, by its images
     ahead: int = 0  # decode steps that have been queued on the device, and not read yet
 
 
@@ -31,7 +33,8 @@ def remaining(completion: Completion) -> int:
 
 
 def _cacheable(completion: Completion) -> list[int]:
-    return (completion.prompt_ids + completion.generated_ids)[:-1]
+    tokens = (completion.prompt_ids + completion.generated_ids)[:-1]
+    return with_image_marks(tokens, completion.images) if completion.images else tokens
 
 
 def _slots_for(completion: Completion, steps: int) -> int:
@@ -122,4 +125,4 @@ class Scheduler:
         self.running[completion] = Sequence(
             completion, node, len(tokens), slots, length(completion), prefills[-1].place
         )
-        return prefills
+        return [each._replace(images=completion.images) for each in prefills] if completion.images else prefills

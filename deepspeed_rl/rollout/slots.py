@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
+
+from ..experience import Picture
 
 Slots: TypeAlias = "array[int]"
 
@@ -24,6 +27,7 @@ class Prefill(NamedTuple):
     slots: Slots
     source: int = 0
     place: int = 0
+    images: Sequence[Picture] = ()  # of the whole sequence
 
 
 @dataclass(eq=False, repr=False)

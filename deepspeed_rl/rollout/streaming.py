@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from ..config.rollout import RolloutConfig, SamplingConfig
 from ..errors import BadRequest
+from ..model.image_reader import ImageReader
 from ..model.limits import ModelLimits
 from ..model.vocabulary import Vocabulary
 from ..seeds import derive_seed
@@ -35,6 +36,7 @@ class StreamingEngine(RolloutEngine):
 
     def __init__(self, tokenizer: Any, limits: ModelLimits, cfg: RolloutConfig | None) -> None:
         self.tokenizer, self.limits, self.config = tokenizer, limits, adopt(RolloutConfig, cfg)
+        self.images: ImageReader | None = None
         self.stats: Counter[str] = Counter()
         self.version = 0
         self._is_awake = False
@@ -95,7 +97,11 @@ class StreamingEngine(RolloutEngine):
             sampling.check()
             try:
                 for row, prompt in enumerate(unpad(request)):
-                    key = derive_seed(seed, *prompt)  # not the row: a prompt gives the same samples in any batch
+                    if given := (getattr(request, "images", None) or [()] * (row + 1))[row]:
+                        prompt = self._illustrated(prompt, given, row)
+                    key = derive_seed(
+                        seed, *prompt, *(each.key for each in getattr(prompt, "images", ()))
+                    )  # not the row
                     for _ in range(sampling.n_samples_per_prompt):
                         repeats[key] += 1
                         one = replace(sampling, n_samples_per_prompt=1, seed=derive_seed(key, repeats[key]))
@@ -170,12 +176,20 @@ class StreamingEngine(RolloutEngine):
             eos_ids = self.limits.eos_ids if sampling.eos_token_ids is None else tuple(sampling.eos_token_ids)
             seed = _fresh_seed() if sampling.seed is None else sampling.seed % 2**63
             sampling = replace(sampling, eos_token_ids=eos_ids, seed=seed)
-            completion = Completion(list(map(operator.index, prompt)), sampling)
+            completion = Completion(list(map(operator.index, prompt)), sampling, images=getattr(prompt, "images", []))
             self._check(completion.prompt_ids, completion.sampling)
             self._enter(completion)
         except ValueError as error:
             raise BadRequest(f"{label}: {error}") from None
         return completion
+
+    def _illustrated(self, prompt: list[int], images: Sequence[Any], row: int) -> list[int]:
+        try:
+            if self.images is None:
+                raise ValueError("images need the hybrid engine, built with the model's processor as its tokenizer")
+            return self.images.place(prompt, list(map(self.images.read, images)))
+        except ValueError as error:
+            raise BadRequest(f"Row {row}: {error}") from None
 
     def _check(self, prompt: list[int], sampling: SamplingConfig) -> None:
         sampling.check()

@@ -51,11 +51,11 @@ def evaluate(job: Job, name: int | str | None, callbacks: Callbacks, watch: Watc
     launch_rewards(job, stack)
     with explaining("loading"):
         source = job.trained_model(checkpoint).model if checkpoint else job.start.source
-        holder, model = load_model(source, job.deepspeed.dtype, rl.strict_load)
+        holder, model = load_model(source, job.deepspeed.dtype, rl.strict_load, with_tower=bool(job.start.images))
         if not checkpoint and rl.lora and rl.lora.adapter and not lora.adapted_modules(model):
-            with_adapter(job.config, UserModel(holder, model))
+            with_adapter(job.config, job.start, UserModel(holder, model))
         policy = replicate(model.to(job.start.device), stock_attention(model))
-        remember(policy, examine_aloud(model, job.start.device, "this model", rl.rollout.engine))
+        remember(policy, examine_aloud(model, job.start, "this model", rl.rollout.engine))
         collector = start_generation(job, policy, rl.rollout, watch, stack)
     groups, state.metrics = collector.evaluate()
     callbacks.call("on_evaluation", state)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..config.rollout import RolloutConfig
+from ..errors import InputError
 from ..model.compatibility import description_of
 from ..model.limits import ModelLimits
 from ..model.loading import load_model, load_tokenizer
@@ -13,6 +14,7 @@ from ..plugins import integration
 from ..rollout.engines.adapter import BatchAdapter
 from ..rollout.engines.hf import HFRollout
 from ..rollout.engines.hybrid import HybridEngineRollout
+from ..rollout.engines.stub import StubRollout
 from ..rollout.factory import build_rollout
 from ..rollout.server import EngineServer
 from ..rollout.streaming import StreamingEngine
@@ -36,6 +38,8 @@ def start_generation(job: Job, policy: Any, config: RolloutConfig, watch: Watch,
     """`policy` is an examined model, or DeepSpeed's engine around one. `stack` closes what is started."""
     rl, tokenizer, device = job.config.rl, job.start.tokenizer, job.start.device
     falls_back = job.engine_class is HybridEngineRollout and not description_of(language_model(policy)).can_decode
+    if job.start.images and job.engine_class not in (HybridEngineRollout, StubRollout):
+        raise InputError("Only the hybrid engine takes images. Remove rl.rollout.engine.")
     ranks.meet()
     rollout = (HFRollout if falls_back else job.engine_class)(policy, tokenizer, replace(config), **config.options)
     stack.callback(rollout.shutdown)
@@ -52,7 +56,7 @@ def start_generation(job: Job, policy: Any, config: RolloutConfig, watch: Watch,
             own = RolloutConfig(use_graph_capture=config.use_graph_capture, kv_cache_tokens=AUXILIARY_CACHE)
             auxiliary[name] = EngineServer(build_rollout(own, guest, load_tokenizer(path)), server)
     options: dict[str, Any] = {"sampling": rl.sampling, "timeout": rl.timeout, "auxiliary_models": auxiliary}
-    options |= {"eval_sampling": rl.eval_sampling, "tool_parser": job.tool_parser}
+    options |= {"eval_sampling": rl.eval_sampling, "tool_parser": job.tool_parser, "images": job.start.images}
     for scorer in job.scorers:
         scorer.start()
     if rl.ray:

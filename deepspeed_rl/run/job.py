@@ -11,6 +11,7 @@ from ..checkpoint.store import Checkpoint, Checkpoints
 from ..config.deepspeed_part import BATCH_KEYS, DeepSpeedSettings, resolve_deepspeed
 from ..config.reading import Config
 from ..config.settings import EvalSettings, Settings
+from ..data.images import ImageSupply
 from ..errors import InputError, suggest, warn_once
 from ..model.limits import ModelLimits
 from ..model.loading import StartingModel, UserModel, load_config, load_tokenizer
@@ -79,6 +80,7 @@ class Job:
             known |= identity.flatten(block["reward"], key)
         known["rl.model"] = os.path.realpath(self.start.name) if os.path.isdir(self.start.name) else self.start.name
         known |= {"precision": self.deepspeed.precision, "zero_optimization.stage": self.deepspeed.stage}
+        known["rl.images"] = bool(self.start.images)
         known["rl.model's chat template"] = f"{derive_seed(str(self.start.tokenizer.chat_template)):016x}"
         adapter = rl.lora and rl.lora.adapter
         known["the starting adapter"] = adapter and adapter_hash(self.config.model_path(adapter))
@@ -117,7 +119,9 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
         name = model_config.name_or_path
     if tokenizer is None and not name:
         raise InputError("The model does not say where its tokenizer is. Pass Trainer(..., tokenizer=...).")
-    tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
+    images = ImageSupply(name, model_config, tokenizer, rl)
+    tokenizer = load_tokenizer(name) if tokenizer is None else getattr(tokenizer, "tokenizer", tokenizer)
+    images.lend_template(tokenizer)
     vocabulary, limits = Vocabulary(tokenizer), ModelLimits.of(model_config, tokenizer)
 
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", 1024)
@@ -132,7 +136,9 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
         vocabulary, device, config.folder, rl.steps, rl.sampling.max_new_tokens, rl.reward_workers,
         rl.reward_timeout, rl.reward_timeout_score, rl.strict_load, Sandbox(**vars(rl.sandbox)),
     )  # fmt: skip
-    sources = build_sources(objects, SourceContext(rl, config.folder, vocabulary, limits, rewards, _earlier(rl)))
+    sources = build_sources(
+        objects, SourceContext(rl, config.folder, vocabulary, limits, rewards, _earlier(rl), images)
+    )
     _check_pass_rule(rl.eval, sources)
     tool_parser = load_object(rl.tool_parser, config.folder, "rl.tool_parser") if rl.tool_parser else None
     for source in (source for source in sources if getattr(source.workflow, "offers_tools", False)):
@@ -141,7 +147,7 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
         api_key(each.api_key_env, each.base_url) if each.base_url else load_config(config.model_path(each.model))
     if rl.ray:
         integration("ray.runners").import_ray(rl.ray.address)
-    start = StartingModel(model, name, tokenizer, limits, device)
+    start = StartingModel(model, name, tokenizer, limits, device, images.for_the_run())
     return Job(config, start, vocabulary, deepspeed, algorithm, engine, sources, tool_parser)
 
 

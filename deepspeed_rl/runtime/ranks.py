@@ -3,6 +3,7 @@
 import datetime
 import functools
 import os
+import pickle
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -89,3 +90,18 @@ def on_first(work: Callable[[], T]) -> T:
     if isinstance(result, InputError):
         raise result
     return result
+
+
+def deliver(parcels: list[T]) -> list[T]:
+    """Sends `parcels[i]` to rank i alone, and returns what each rank has sent to this one."""
+    if dist.get_world_size() == 1:
+        return parcels
+    group, pickled = host_group(dist.group.WORLD), list(map(pickle.dumps, parcels))
+    sent_sizes, sizes = torch.tensor(list(map(len, pickled))), torch.empty(len(parcels), dtype=torch.int64)
+    dist.all_to_all_single(sizes, sent_sizes, group=group)
+    sent, received = (
+        torch.frombuffer(bytearray().join(pickled), dtype=torch.uint8),
+        torch.empty(int(sizes.sum()), dtype=torch.uint8),
+    )
+    dist.all_to_all_single(received, sent, sizes.tolist(), sent_sizes.tolist(), group=group)
+    return [pickle.loads(each.numpy()) for each in received.split(sizes.tolist())]

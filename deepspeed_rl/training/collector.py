@@ -1,6 +1,7 @@
 """Plays groups on all ranks, and hands each step the oldest. Later ones keep decoding, and pause for the update."""
 
 import asyncio
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -42,7 +43,9 @@ class _Admitted(NamedTuple):
 
 
 def _scoring(e: Experience) -> dict[str, Any]:
-    return {"reward": e.reward, "scores": e.scores, "metrics": e.metrics}
+    """And its images without their pixels, which go only to the rank that trains on them."""
+    images = [tuple(image._replace(data=b"")) for image in e.images]
+    return {"reward": e.reward, "scores": e.scores, "metrics": e.metrics, "images": images}
 
 
 class Collector:
@@ -198,7 +201,11 @@ class Collector:
         self._watch.stop_if_asked()
         sent = [(i, mine[i].status, [record | _scoring(e) for e, record in records[i]]) for i in mine]
         results = sorted(ranks.exchange(sent))
-        return [admitted[i].group(status, map(Experience.from_record, each)) for i, status, each in results]
+        groups = [admitted[i].group(status, map(Experience.from_record, each)) for i, status, each in results]
+        for i in mine:
+            for received, (own, _) in zip(itertools.chain(*groups[i].episodes), records[i], strict=True):
+                received.images = own.images
+        return groups
 
     def _score(self, groups: list[Group]) -> None:
         for index, source in enumerate(self._sources):

@@ -14,16 +14,18 @@ from transformers import PreTrainedModel
 
 from ..config.deepspeed_part import DeepSpeedSettings
 from ..config.reading import Config
+from ..config.settings import Settings
 from ..errors import InputError
 from ..model import lora, zero
 from ..model.attention import stock_attention
-from ..model.compatibility import check_causal, examine
+from ..model.compatibility import check_causal, examine, examine_images
 from ..model.description import ModelDescription
-from ..model.loading import StartingModel, UserModel, fingerprint, load_model
+from ..model.loading import StartingModel, UserModel, fingerprint, has_text_class, load_model
 from ..model.memory_plan import MemoryPlan
 from ..model.policy import ActionModel, Critic, Policy, Row
 from ..model.saving import copy_to_cpu
 from ..model.twin import replicate
+from ..model.vision import tower_parameters
 from ..rollout.engines.hybrid import HybridEngineRollout
 from ..runtime import ranks
 from ..runtime.memory import free_bytes
@@ -54,18 +56,18 @@ class Models:
             name = algorithm.critic.model
             critic = self._load(config.model_path(name), has_own_head=True).model if name else self._copy(model)
             if rl.lora:
-                lora.add_adapter(critic, critic, rl.lora, None, with_reference=False)
-            module = Critic(critic, examine_aloud(critic, self.device, "the critic"))
+                lora.add_adapter(critic, critic, rl.lora, None, False, freezes_tower(rl, start, critic))
+            module = Critic(critic, examine_aloud(critic, start, "the critic"))
             self.critic = Learner("critic", self._engine(module, deepspeed.critic_config))
         if algorithm.teacher:
             teacher = self._load(config.model_path(algorithm.teacher)).model.requires_grad_(False)
-            description = examine_aloud(teacher, self.device, "the teacher")
+            description = examine_aloud(teacher, start, "the teacher")
             self.teacher = self._engine(Policy(teacher, description, rl.fp32_head), deepspeed.config)
         if rl.lora and lora.adapted_modules(model) and not (is_resumed or lora.is_as_added(model)):
             raise InputError("The model has an adapter, which rl.lora would replace. Remove rl.lora to train that one.")
-        self._user = with_adapter(config, UserModel(holder, model), with_reference=bool(algorithm.kl_coef))
+        self._user = with_adapter(config, start, UserModel(holder, model), with_reference=bool(algorithm.kl_coef))
 
-        description = examine_aloud(model, self.device, "this model", rl.rollout.engine)
+        description = examine_aloud(model, start, "this model", rl.rollout.engine)
         if algorithm.kl_coef and not rl.lora:
             frozen = self._copy(model).requires_grad_(False)
             self._frozen = self._engine(Policy(frozen, description, rl.fp32_head), deepspeed.config)
@@ -110,7 +112,10 @@ class Models:
 
     def _load(self, source: Any, has_own_head: bool = False) -> UserModel:
         """Under ZeRO-3 the parameters stay mapped from their files, until `build_engine` shards them one by one."""
-        loaded = load_model(source, self._deepspeed.dtype, self._strict, has_own_head)
+        loaded = load_model(source, self._deepspeed.dtype, self._strict, has_own_head, bool(self._start.images))
+        if freezes_tower(self._rl, self._start, loaded.model):
+            for parameter in tower_parameters(loaded.model):
+                parameter.requires_grad_(False)
         if self._deepspeed.stage < 3 or dist.get_world_size() == 1 or not isinstance(source, str):
             loaded.model.to(self.device)
         for buffer in loaded.model.buffers():
@@ -146,21 +151,31 @@ class Models:
         return build_engine(module, config, compiled, self._is_checkpointed)
 
 
-def with_adapter(config: Config, given: UserModel, with_reference: bool = False) -> UserModel:
+def freezes_tower(rl: Settings, start: StartingModel, model: PreTrainedModel) -> bool:
+    """A run without images leaves a model with a causal class as it is, since its checkpoints list every weight."""
+    is_whole = bool(start.images) or (hasattr(model.config, "vision_config") and not has_text_class(model.config))
+    return is_whole and not rl.train_tower
+
+
+def with_adapter(config: Config, start: StartingModel, given: UserModel, with_reference: bool = False) -> UserModel:
     """That of `rl.lora`, or the one that the model came with, or none."""
     (holder, model), settings = given, config.rl.lora
     if settings:
         trained = settings.adapter and config.model_path(settings.adapter)
         holder = holder.get_base_model() if lora.wrapper_in(holder) else holder
-        return UserModel(lora.add_adapter(holder, model, settings, trained, with_reference), model)
+        spares_tower = freezes_tower(config.rl, start, model)
+        return UserModel(lora.add_adapter(holder, model, settings, trained, with_reference, spares_tower), model)
     return UserModel(lora.own_adapter(holder, model), model) if lora.adapted_modules(model) else given
 
 
-def examine_aloud(model: PreTrainedModel, device: torch.device, name: str, engine: str = "") -> ModelDescription:
+def examine_aloud(model: PreTrainedModel, start: StartingModel, name: str, engine: str = "") -> ModelDescription:
+    device = start.device
     if model.device != device:  # it needs whole weights: for a moment on the device if they fit, else here
         place = device if 1.5 * sum(p.nbytes for p in model.parameters()) < free_bytes(device) else model.device
         model = replicate(model, stock_attention(model), lambda parameter: parameter.data.to(place)).to(place)
     description = examine(model)
+    if start.images:
+        return examine_images(model, description, start.images)
     if not description.can_pack:
         check_causal(model)
         what = "the 'hf' engine and unpacked batches" if engine == HybridEngineRollout.name else "unpacked batches"

@@ -18,6 +18,7 @@ from ..kernels.padding import upload
 from ..model.description import ModelDescription
 from ..model.policy import Row
 from ..model.routing import Router, read_routes
+from ..runtime import ranks
 from .packing import plan_micro_batches
 
 # ZeRO needs as many passes on every rank. A rank that has run out computes this, with a weight of zero.
@@ -44,7 +45,17 @@ def _flat(parts: Iterable[list[float] | np.ndarray]) -> Tensor:
 
 def row_of(e: Experience, routers: Sequence[Router]) -> Row:
     tokens = e.array("tokens").astype(np.int64)
-    return Row(tokens, e.array("action_mask"), e.temperature or 1.0, read_routes(e.routes, len(tokens) - 1, routers))
+    routes = read_routes(e.routes, len(tokens) - 1, routers)
+    return Row(tokens, e.array("action_mask"), e.temperature or 1.0, routes, e.images)
+
+
+def _fetch_images(rows: list[Row], plan: list[list[list[int]]]) -> None:
+    """From the ranks that have sampled with them."""
+    wanted = ([image for batch in batches for i in batch for image in rows[i].images] for batches in plan)
+    parcels = ranks.deliver([{image.key: image.data for image in images if image.data} for images in wanted])
+    known = {key: data for parcel in parcels for key, data in parcel.items()}
+    for i in itertools.chain(*plan[dist.get_rank()]):
+        rows[i] = rows[i]._replace(images=[image._replace(data=known[image.key]) for image in rows[i].images])
 
 
 def _turn_rewards(e: Experience) -> list[float]:
@@ -134,8 +145,10 @@ class StepData:
         inputs = [row.inputs() for row in rows]
         if inputs and not model.can_pack:  # every row is as long as the longest
             max_rows = min(max_rows or len(rows), max(1, budget // max(map(len, inputs))))
-        batches = []
-        for members in plan_micro_batches(inputs, groups, budget, dist.get_world_size(), max_rows)[dist.get_rank()]:
+        batches, plan = [], plan_micro_batches(inputs, groups, budget, dist.get_world_size(), max_rows)
+        if model.vision:
+            _fetch_images(rows, plan)
+        for members in plan[dist.get_rank()]:
             places = [np.arange(self.starts[chosen[i]], self.starts[chosen[i] + 1]) for i in members]
             places = places or [self.actions + np.arange(FILLER_ACTIONS)]
             sequence = np.repeat(np.arange(len(places)), [len(each) for each in places])

@@ -36,7 +36,7 @@ class Conversation:
         if last is not None and is_wanted and last not in self.replies:
             self._begun.add((len(messages) - 1, last))
 
-    def renderings(self, messages: list[Message], tools: list[Message] | None) -> list[str]:
+    def renderings(self, messages: list[Message], tools: list[Message] | None, splices: bool = True) -> list[str]:
         """The template's own first. In the others, tool calls stand as the model wrote them."""
         turns = [self.calling_turns.get((message.get("tool_calls") or [{}])[0].get("id")) for message in messages]
         pairs = list(zip(messages, turns, strict=True))
@@ -44,7 +44,7 @@ class Conversation:
         texts = [self._render(restored, tools)]
         if any(turns):
             place = max(place for place, turn in enumerate(turns) if turn)
-            texts += self._after_results(messages, tools, place, turns[place], texts[0])
+            texts += self._after_results(messages, tools, place, turns[place], texts[0]) if splices else []
             if self.shows_lone_results():
                 as_written = [{"role": "assistant", "content": turn.text} if turn else each for each, turn in pairs]
                 texts.append(self._render(as_written, tools))

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..config.tasks import PLACEHOLDER, EnvSettings
+from ..data.chats import text_of
 from ..data.control import escape, is_rendered
+from ..data.images import as_content, is_image_part
 from ..errors import InputError, warn_once
 from ..experience import Experience, Task
 from ..plugins import integration, is_import_path, load_object
@@ -81,12 +83,14 @@ class EnvWorkflow(Environment):
             is_chat = bool(model.tokenizer.chat_template) and not any("chat" in name for name in settings.wrappers)
         is_framed = not is_chat and is_rendered(self._template, model.tokenizer)  # so observations are only text
         start = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
-        messages, shortened = list(start), False
+        messages, shortened = list[Any](start), False
         async with self.pool.borrow(model.clock) as instance:
             arguments = {"seed": seed} | ({"row": row_for(task)} if task.row else {})
             observation, info = _unpack(await self.pool.reset(instance, seed, model.clock, arguments), "reset")
             self._check_same_task(seed, observation)
             for turn in range(settings.max_turns):
+                parts = as_content(observation) or []
+                observation = text_of(parts) if parts else observation
                 text = shorten(observation, settings.max_observation_chars)
                 shortened |= len(text) < len(observation)
                 if self._adds_hints and isinstance(info, dict):
@@ -95,9 +99,12 @@ class EnvWorkflow(Environment):
                     text = escape(text, model.tokenizer)
                 if turn == 0 or not self._history:
                     messages, text = list(start), self._template.replace(PLACEHOLDER, text)
-                messages.append({"role": "user", "content": text})
+                shown = [part for part in parts if is_image_part(part)]
+                messages.append(
+                    {"role": "user", "content": [*shown, {"type": "text", "text": text}] if shown else text}
+                )
                 try:
-                    plain = "".join(message["content"] for message in messages)
+                    plain = "" if is_chat else "".join(message["content"] for message in messages)
                     reply = await (model.chat(messages) if is_chat else model.generate(plain))
                 except ContextFull:
                     if turn == 0:
@@ -141,6 +148,10 @@ def _unpack(result: Any, method: str) -> tuple[Any, ...]:
             f"The environment's {method} must return {form}; got {result!r:.120}. For TRL's form, see env.form."
         )
     text, *rest = result
-    if not isinstance(text, str) and not (method == "step" and (rest[1] or rest[2])):  # nobody reads the last one
-        raise TypeError(f"The environment's {method} must return its observation as text; got {text!r:.120}")
+    if (
+        not isinstance(text, str) and not as_content(text) and not (method == "step" and (rest[1] or rest[2]))
+    ):  # nobody reads the last one
+        raise TypeError(
+            f"The environment's {method} must return its observation as text or with images; got {text!r:.120}"
+        )
     return text, *rest

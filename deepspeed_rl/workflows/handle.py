@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 from ..config.rollout import SamplingConfig
 from ..data.chats import Message
 from ..data.control import escape
+from ..data.images import has_images, pictures_in, read_images
 from ..data.prompts import is_far_over, render
-from ..experience import Experience
+from ..experience import Experience, IllustratedIds
+from ..model.image_reader import ImageReader
 from ..model.vocabulary import Vocabulary
 from ..rollout.base import Completion
 from ..rollout.server import Service, Watcher
@@ -85,6 +87,7 @@ class Model:
     service: Service
     sampling: SamplingConfig
     tool_parser: Callable[..., Any] | None = None
+    images: ImageReader | None = None
 
     def __post_init__(self) -> None:
         self.vocabulary = Vocabulary(self.service.tokenizer)
@@ -180,12 +183,14 @@ class ModelHandle:
         is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
 
         def work() -> PreparedPrompt:
+            if has_images(prompt):
+                return self._with_images(prompt, tools)
             rendered = self._render(prompt, tools) if is_chat else prompt
             text, messages = rendered if isinstance(rendered, str) else None, list(map(dict, prompt)) if is_chat else []
             return PreparedPrompt(text, self._encode(rendered), tools, messages)
 
         size = sum(100 + len(str(message.get("content"))) for message in prompt) if is_chat else len(prompt)
-        if size < LONG_PROMPT:
+        if size < LONG_PROMPT and not has_images(prompt):
             return work()
         with self.clock.stopped():
             return await CallThread().call(work)
@@ -236,6 +241,16 @@ class ModelHandle:
         with self._lock:
             return completion, self._transcript.record(completion)
 
+    def _with_images(self, given: list[Message], tools: list[Message] | None) -> PreparedPrompt:
+        if not (reader := self.model.images):
+            raise ValueError("The conversation has an image. Choose a text-and-image model, and set rl.images.")
+        messages = read_images(given, reader)
+        pictures = pictures_in(messages)
+        texts = [reader.expand(text, pictures) for text in self.conversation.renderings(messages, tools, splices=False)]
+        text = max(texts, key=lambda text: self._transcript.known_prefix(text)[0])
+        ids = self._encode(text)
+        return PreparedPrompt(text, reader.place(ids, pictures, self._transcript.sampled_among(ids)), tools, messages)
+
     def _encode(self, prompt: str | Sequence[int]) -> list[int]:
         if isinstance(prompt, str):
             text, limit = render(prompt, self.tokenizer, "The call"), self.model.service.max_tokens
@@ -243,7 +258,7 @@ class ModelHandle:
                 self.outgrew_context = True
                 raise ContextFull(f"The prompt has over {limit} tokens, which is what the context holds.")
             return self._transcript.encode(text)
-        return list(map(operator.index, prompt))
+        return prompt if isinstance(prompt, IllustratedIds) else list(map(operator.index, prompt))
 
     def _render(self, messages: list[Message], tools: list[Message] | None) -> str:
         return max(

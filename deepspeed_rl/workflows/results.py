@@ -62,7 +62,7 @@ def _checked(given: Experience, its_id: ExperienceId, version: int, temperature:
         None if given.reward is None else _number(given.reward, "A reward"), its_id,
         {key: _number(value, f"The metric {key!r}") for key, value in given.metrics.items()}, dict(given.info),
         list(given.turn_lengths) or [actions], [_number(value, "A reward") for value in given.turn_rewards],
-        temperature=temperature, routes=bytes(given.routes),
+        temperature=temperature, routes=bytes(given.routes), images=list(given.images),
     )  # fmt: skip
     if given.temperature not in (None, temperature):
         raise ValueError(
@@ -74,6 +74,8 @@ def _checked(given: Experience, its_id: ExperienceId, version: int, temperature:
         )
     if {len(e.logprobs), len(e.versions), sum(e.turn_lengths)} != {actions}:
         raise ValueError(f"An experience's logprobs, versions and turn_lengths must each cover its {actions} actions.")
+    if any(image.end >= len(tokens) for image in e.images):
+        raise ValueError("An experience's tokens were cut within one of its images.")
     if len(e.turn_rewards) not in (0, len(e.turn_lengths)):
         raise ValueError(f"An experience has {len(e.turn_rewards)} turn_rewards for {len(e.turn_lengths)} turns.")
     e.info |= {"model_version": min(e.versions, default=version), "use_count": 0}

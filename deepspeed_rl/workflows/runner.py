@@ -63,13 +63,13 @@ class WorkflowRunner:
     def __init__(
         self, engine: Any, sampling: SamplingConfig | None = None, *, timeout: float | None = TIMEOUT_SECONDS,
         auxiliary_models: Mapping[str, Any] | None = None, eval_sampling: SamplingConfig | None = None,
-        tool_parser: Callable[..., Any] | None = None,
+        tool_parser: Callable[..., Any] | None = None, images: Any = None,
     ) -> None:  # fmt: skip
         self.server = EngineServer(engine) if isinstance(engine, StreamingEngine) else engine
-        self.timeout = timeout
+        self.timeout, images = timeout, images or getattr(engine, "images", None)
         self.counts: Counter[str] = Counter()  # of tasks: "ok" and "failed"
-        self._model = Model(self.server, sampling or SamplingConfig(256), tool_parser)
-        self._eval_model = Model(self.server, eval_sampling, tool_parser) if eval_sampling else self._model
+        self._model = Model(self.server, sampling or SamplingConfig(256), tool_parser, images)
+        self._eval_model = Model(self.server, eval_sampling, tool_parser, images) if eval_sampling else self._model
         for model in self._model, self._eval_model:
             model.sampling.check()
         auxiliary = {name: self._auxiliary(each) for name, each in (auxiliary_models or {}).items()}

@@ -12,6 +12,7 @@ from ..config.settings import Settings
 from ..config.tasks import DataSettings, EnvSettings, TaskSettings
 from ..data.columns import listed, plain_name
 from ..data.files import PlacedRows
+from ..data.images import ImageSupply
 from ..data.locate import Data, header_names, read_rows
 from ..data.order import row_at
 from ..data.tasks import TaskTable
@@ -52,6 +53,7 @@ class SourceContext:
     limits: ModelLimits
     rewards: RewardContext
     earlier: Mapping[str, Any]  # the identity of the run that is being resumed, if any
+    images: ImageSupply | None = None
 
 
 class Source:
@@ -177,7 +179,8 @@ class Source:
         if isinstance(self.workflow, Environment):
             rows = _with_prompts(rows, settings)
         name = os.fspath(data) if isinstance(data, str | os.PathLike) else key
-        return TaskTable(rows, name, settings, context.vocabulary.tokenizer, context.limits.vocab_size, limit, why)
+        tokenizer, vocab_size = context.vocabulary.tokenizer, context.limits.vocab_size
+        return TaskTable(rows, name, settings, tokenizer, vocab_size, limit, why, context.images, [context.folder])
 
     def _check_against_reward(self, table: TaskTable) -> None:
         columns = [name for name in table.columns if (name,) != table.prompt_path]

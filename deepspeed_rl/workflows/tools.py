@@ -10,6 +10,7 @@ from transformers.utils.chat_template_utils import parse_google_format_docstring
 
 from ..config.tasks import MAX_OBSERVATION_CHARS, MAX_TURNS
 from ..data.chats import Message
+from ..data.images import as_content
 from ..errors import InputError, first_line, suggest
 from ..experience import Experience, Prompt, Task
 from ..rewards.scorer import FOR_REWARDS, Played
@@ -56,14 +57,18 @@ class Tool:
         }
         return pydantic.create_model(self.name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
 
-    async def __call__(self, arguments: dict[str, Any]) -> str:
+    async def __call__(self, arguments: dict[str, Any]) -> Any:
         try:
             checked = dict(self._checker.model_validate(arguments))
         except pydantic.ValidationError as errors:
             problems = (f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in errors.errors())
             raise ValueError("; ".join(problems)) from None
         result = await (self.run or CallThread().call)(self.function, **checked)
-        return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
+        return (
+            result
+            if isinstance(result, str)
+            else as_content(result) or json.dumps(result, default=str, ensure_ascii=False)
+        )
 
 
 class ToolLoop(NamedTuple):
@@ -97,7 +102,7 @@ class ToolLoop(NamedTuple):
                 except Exception as error:
                     result, errors = f"Error: {str(error) or type(error).__name__}", errors + 1
                 call_id = reply.message["tool_calls"][i]["id"] if "tool_calls" in reply.message else "malformed"
-                content = shorten(result, self.max_observation_chars)
+                content = shorten(result, self.max_observation_chars) if isinstance(result, str) else result
                 is_tools = "tool_calls" in reply.message or model.conversation.shows_lone_results()
                 author = {"role": "tool", "tool_call_id": call_id, "name": call.name} if is_tools else {"role": "user"}
                 messages.append(author | {"content": content})
@@ -106,7 +111,7 @@ class ToolLoop(NamedTuple):
                     return messages[start:], {"tool_calls": calls, "tool_errors": errors}
         return messages[start:], {"tool_calls": calls, "tool_errors": errors}
 
-    async def _call(self, call: ToolCall) -> str:
+    async def _call(self, call: ToolCall) -> Any:
         if call.error:
             raise ValueError(call.error)
         if call.name not in self.tools:

@@ -33,10 +33,20 @@ class Transcript:
             return encode([text], self._tokenizer)[0]
         return tokens + encode_further(text[length:], self._tokenizer)
 
+    def sampled_among(self, ids: list[int]) -> list[bool]:
+        """The action mask of the longest sequence that these go on from."""
+        begun = (each.action_mask for each in self._sequences if ids[: len(each.tokens)] == each.tokens)
+        return max(begun, key=len, default=[])
+
     def record(self, completion: Completion) -> Experience:
         """Extends the latest sequence or starts a new one, so that turns stay in the order in which they ended."""
         prompt, reply = completion.prompt_ids, completion.generated_ids
-        if not self._sequences or prompt[: len(self._sequences[-1].tokens)] != self._sequences[-1].tokens:
+        last = self._sequences[-1] if self._sequences else None
+        if (
+            not last
+            or prompt[: len(last.tokens)] != last.tokens
+            or completion.images[: len(last.images)] != last.images
+        ):
             self._sequences.append(Experience([], temperature=completion.sampling.temperature))
         sequence = self._sequences[-1]
         self._turns.append(len(self._sequences) - 1)
@@ -45,6 +55,7 @@ class Transcript:
         sequence.tokens += prompt[len(sequence.tokens) :] + reply
         sequence.logprobs += completion.logprobs
         sequence.versions += completion.versions
+        sequence.images = completion.images
         sequence.routes += completion.routes[len(sequence.routes) :]
         sequence.turn_lengths.append(len(reply))
         sequence.finish_reason = completion.finish_reason or "interrupted"
@@ -94,4 +105,5 @@ def experience_of(completion: Completion, its_id: ExperienceId, **metrics: float
         turn_lengths=[len(reply)],
         temperature=completion.sampling.temperature,
         routes=bytes(completion.routes),
+        images=completion.images,
     )

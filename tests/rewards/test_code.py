@@ -56,7 +56,7 @@ def test_memory_output_and_processes_are_bounded():
 
 
 def test_time_is_bounded_and_nothing_outlives_the_program():
-    program = "import os\nif not os.fork(): os.setsid(); os.execv('/bin/sleep', ['sleep', '987.25'])\nwhile 1: 0"
+    program = "import os\nif not os.fork(): os.setsid(); os.execv('/bin/sleep', ['s', '987.25'])\nwhile 1: 0"
     assert Sandbox(seconds=0.5).run(program).limit == "it took more than 0.5 s"
     tiny.wait_until(lambda: not any("987.25" in (p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])))
 

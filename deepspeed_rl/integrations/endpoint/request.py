@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PrivateAttr
 
+from ...data.images import is_image_part
 from ...errors import warn_once
 from ...workflows.handle import ModelHandle, PreparedPrompt, Reply
 
@@ -32,12 +33,20 @@ def content_of(content: Any) -> Any:
     """From a text, or from any protocol's parts."""
     if not isinstance(content, list):
         return content or ""
-    for part in content:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            raise ValueError(
-                f"Content of the type {part.get('type') if isinstance(part, dict) else part!r:.40} is not supported."
-            )
-    return "".join(part["text"] for part in content)
+    parts = list(map(_part, content))
+    return parts if any(map(is_image_part, parts)) else "".join(part["text"] for part in parts)
+
+
+def _part(part: Any) -> Json:
+    if is_image_part(part):
+        source = part.get("source") or part.get("image_url") or {}
+        url = source if isinstance(source, str) else source.get("url") or f"data:;base64,{source.get('data', '')}"
+        if not url.startswith(("data:", "http://", "https://")):  # a path would read this machine's files
+            raise ValueError("An image must be a data URL or a URL.")
+        return {"type": "image", "image": url}
+    if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+        raise ValueError(f"Content like {part!r:.60} is not supported.")
+    return {"type": "text", "text": part["text"]}
 
 
 class ApiRequest(BaseModel):

@@ -3,12 +3,14 @@
 from transformers import PreTrainedModel
 
 from ...model.attention import PACKED
-from ...model.compatibility import description_of
+from ...model.compatibility import description_of, examine_images
 from ...model.forward import compile_layers, use_decode_products
+from ...model.image_reader import ImageReader
 from ...model.merging import MergedProducts
 from ...model.packed_model import use_our_routes
 from ...model.tracing import UnsupportedModel
 from ...model.twin import Twin
+from ...model.vision import shift_after
 from .. import graphs
 from ..base import Completion
 from ..decoder import Burst, Decoder
@@ -29,6 +31,10 @@ class HybridEngineRollout(LocalEngine):
         config, self._description = self.config, description_of(twin.model)
         if not self._description.can_decode:
             raise UnsupportedModel(self._description.obstacle)
+        if self._processor and not self._description.vision:
+            reader = ImageReader(self._processor, twin.model.config.image_token_id)
+            self._description = examine_images(twin.model, self._description, reader)
+        self.images = self._description.vision.reader if self._description.vision else None
         use_our_routes(twin.model, self._description)
         if twin.device.type == "cpu":
             use_decode_products(twin.model)
@@ -122,7 +128,12 @@ class HybridEngineRollout(LocalEngine):
             return None
         with decoding(decoder.device):
             self._cache.back(scheduler.pool.touched, scheduler.places.touched if scheduler.places else 0)
-            prefill(decoder.model, self._cache, prefills, self.config.prefill_tokens, self._routes)
+            prefill(
+                decoder.model, self._cache, prefills, self.config.prefill_tokens, self._routes, self._description.vision
+            )
+            for sequence in sequences:
+                if self.images and sequence.shift is None:
+                    sequence.shift = shift_after(decoder.model, self.images, sequence.completion.images)
             burst = decoder.start(sequences)
         self.stats.update(prefill_tokens=sum(len(p.tokens) for p in prefills), decode_steps=burst.steps)
         return burst

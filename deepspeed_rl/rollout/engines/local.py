@@ -40,6 +40,8 @@ class LocalEngine(StreamingEngine):
 
     def __init__(self, engine: Any, tokenizer: Any, cfg: RolloutConfig | None = None) -> None:
         self._source = language_model(engine)
+        self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+        tokenizer = tokenizer.tokenizer if self._processor else tokenizer
         super().__init__(tokenizer, ModelLimits.of(self._source.config, tokenizer, self._source.generation_config), cfg)
         self._twin: Twin | None = None
         self._wake()  # a model that does not suit the engine fails here
