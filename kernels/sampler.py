@@ -92,8 +92,8 @@ def _filter_floor(
 @triton.jit
 def _find_floor(
     LOGITS: tl.tensor, TEMPERATURE: tl.tensor, TOP_K: tl.tensor, TOP_P: tl.tensor, BANNED: tl.tensor,
-    FLOOR: tl.tensor, vocab: tl.tensor, CANDIDATES: tl.constexpr, BANS: tl.constexpr, BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    MIN_P: tl.tensor, FLOOR: tl.tensor, vocab: tl.tensor, CANDIDATES: tl.constexpr, BANS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The lowest rank that a row may draw. A row without filters reads no logit here.
 
@@ -104,7 +104,8 @@ def _find_floor(
     logits, banned = LOGITS + index.to(tl.int64) * vocab, BANNED + index * BANS
     heat, top_k, top_p = tl.load(TEMPERATURE + index), tl.load(TOP_K + index), tl.load(TOP_P + index)
     floor = tl.full([], -(1 << (BITS - 1)), tl.int32)
-    if (heat <= 0) | (top_k > 0) | (top_p < 1):
+    min_p = tl.load(MIN_P + index)
+    if (heat <= 0) | (top_k > 0) | (top_p < 1) | (min_p > 0):
         first = tl.full([BLOCK], float("-inf"), tl.float32)
         second, third, fourth = first, first, first
         for start in range(0, vocab, BLOCK):
@@ -122,6 +123,8 @@ def _find_floor(
                 floor, lowest = _filter_floor(row, candidates, top_k, top_p, top, heat, False, BANS, BITS, BLOCK)
             if lowest <= _rank(best_left_out, BITS):
                 floor, lowest = _filter_floor(row, candidates, top_k, top_p, top, heat, True, BANS, BITS, BLOCK)
+            if min_p > 0:
+                floor = tl.maximum(floor, _rank(top + heat * tl.log(min_p), BITS))
     tl.store(FLOOR + index, floor)
 
 
@@ -180,7 +183,14 @@ def _draw(
 
 
 def sample_triton(
-    logits: Tensor, seed: Tensor, position: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, banned: Tensor
+    logits: Tensor,
+    seed: Tensor,
+    position: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    banned: Tensor,
+    min_p: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     logits, banned = logits.contiguous(), banned.contiguous()
     rows, vocab = logits.shape
@@ -191,8 +201,8 @@ def sample_triton(
     mass, kept = (logits.new_empty(rows, tile, dtype=torch.float32) for _ in range(2))
     token, logprob = torch.empty_like(position), mass.new_empty(rows)
     _find_floor[(rows,)](
-        logits, temperature, top_k, top_p, banned, floor, vocab, TUNING.filter_candidates, bans, bits, BLOCK_SIZE,
-        num_warps=16,
+        logits, temperature, top_k, top_p, banned, torch.zeros_like(top_p) if min_p is None else min_p, floor, vocab,
+        TUNING.filter_candidates, bans, bits, BLOCK_SIZE, num_warps=16,
     )  # fmt: skip
     _sum_blocks[rows, blocks](logits, temperature, banned, floor, mass, kept, vocab, bans, bits, tile, BLOCK_SIZE)
     _draw[(rows,)](
@@ -232,7 +242,14 @@ def _filter(x: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Ten
 
 
 def sample_torch(
-    logits: Tensor, seed: Tensor, position: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, banned: Tensor
+    logits: Tensor,
+    seed: Tensor,
+    position: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    banned: Tensor,
+    min_p: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     rows, vocab = logits.shape
     greedy = temperature <= 0
@@ -245,12 +262,15 @@ def sample_torch(
     masses = blocks.sum(2)
     log_total = masses.sum(1).log()
     is_banned, filtered = (banned >= 0) & (banned < vocab), ~greedy & ((top_k > 0) | (top_p < 1))
-    narrowed = (greedy | filtered | is_banned.any(1)).nonzero()[:, 0]
+    min_p = torch.zeros_like(top_p) if min_p is None else min_p
+    narrowed = (greedy | filtered | (min_p > 0) | is_banned.any(1)).nonzero()[:, 0]
     x = logits[narrowed].float()
     row, ban = is_banned[narrowed].nonzero(as_tuple=True)
     x[row, banned[narrowed[row], ban]] = -torch.inf
     if filtered.any():
         x[filtered[narrowed]] = _filter(x[filtered[narrowed]], temperature[filtered], top_k[filtered], top_p[filtered])
+    if min_p.any():
+        x[x < x.amax(1, keepdim=True) + (temperature * min_p.log())[narrowed, None]] = -torch.inf
     p[narrowed, :vocab] = (x / temperature[narrowed, None]).softmax(1)
     masses[narrowed] = blocks[narrowed].sum(2)
     coarse, fine = _uniforms(seed, position)
@@ -262,7 +282,14 @@ def sample_torch(
 
 @torch.library.custom_op("deepspeed_rl::sample", mutates_args=())
 def sample(
-    logits: Tensor, seed: Tensor, position: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, banned: Tensor
+    logits: Tensor,
+    seed: Tensor,
+    position: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    banned: Tensor,
+    min_p: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Tokens, and their log-probabilities under softmax(logits / temperature) before any filter or ban.
 
@@ -270,4 +297,4 @@ def sample(
     `banned` is [rows, n]: ids that the row may not draw, then -1. All other settings are [rows].
     """
     draw = sample_triton if logits.is_cuda else sample_torch
-    return draw(logits, seed, position, temperature, top_k, top_p, banned)
+    return draw(logits, seed, position, temperature, top_k, top_p, banned, min_p)

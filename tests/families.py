@@ -35,6 +35,7 @@ PACKED = {
     "mamba": {"state_size": 4},
     "gpt2": {},
     "gpt_neox": {},
+    "stablelm": {},  # its layers pass no keyword arguments on
     "opt": {"ffn_dim": 48, "init_std": 0.2},
     "llama": {"head_dim": 10, "num_attention_heads": 8, "num_key_value_heads": 1},
     "qwen2": {"use_sliding_window": True, "max_window_layers": 1, **WINDOW},
@@ -54,7 +55,6 @@ PACKED = {
 }  # fmt: skip
 UNPACKED = {
     "bloom": ({}, "attention interface"),
-    "falcon": ({}, "for this model: its"),  # the reason depends on the version of transformers
     "rwkv": ({}, "attention interface"),  # it also reads padding as text
 }
 

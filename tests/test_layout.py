@@ -33,6 +33,7 @@ ORDER = [
     "cli",
     "schema",
     "integrations",
+    "trl",
 ]
 PATHS = [path for path in PACKAGE.rglob("*.py") if "kernels" not in path.parts] + [*PACKAGE.glob("kernels/*.py")]
 TREES = {path: ast.parse(path.read_text()) for path in PATHS}

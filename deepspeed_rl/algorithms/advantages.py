@@ -81,13 +81,22 @@ def overlong_penalty(length: int, limit: int, buffer: int) -> float:
     return -max(0, length - (limit - buffer)) / buffer
 
 
-def _by_deviation(rewards: Tensor) -> Tensor:
-    return 1 / (rewards.std() + 1e-6)
+def _by_deviation(rewards: Tensor, epsilon: float = 1e-6) -> Tensor:
+    return 1 / (rewards.std() + epsilon)
+
+
+def _standardized(r: Rollouts) -> Tensor:
+    return _by_group(lambda rewards: _by_deviation(rewards, r.settings.std_epsilon))(r)
 
 
 BY_GROUP = {
-    "standardized": _by_group(_by_deviation),
+    "standardized": _standardized,
     "centered": _by_group(lambda _: 1.0),
     "leave_one_out": _by_group(lambda rewards: len(rewards) / (len(rewards) - 1)),
 }
-ADVANTAGES = BY_GROUP | {"return": _return, "gae": _gae, "teacher": _teacher}
+ADVANTAGES = BY_GROUP | {
+    "return": _return,
+    "gae": _gae,
+    "teacher": _teacher,
+    "one": lambda r: torch.ones_like(r.rewards),
+}

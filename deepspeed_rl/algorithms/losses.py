@@ -45,6 +45,7 @@ LOSSES: dict[str, Callable[[Actions], Tensor]] = {
     "clip": lambda a: _clipped(a.log_ratio.exp(), a),
     "sequence_clip": lambda a: _clipped(a.sequence_mean(a.log_ratio).exp(), a),
     "cispo": lambda a: -a.log_ratio.detach().exp().clamp(max=a.settings.max_ratio) * a.advantages * a.logprobs,
+    "likelihood": lambda a: -a.advantages * a.logprobs,
 }
 
 
@@ -79,7 +80,8 @@ def policy_loss(a: Actions, objective: Callable[[Actions], Tensor]) -> Tensor:
         loss = loss * importance(a)[1]
     if s.kl_coef and s.kl_in == "loss":
         assert a.reference_logprobs is not None
-        loss = loss + s.kl_coef * kl(a.logprobs, a.reference_logprobs, s)
+        weight = s.kl_coef * a.log_ratio.exp() if s.kl_by_ratio else s.kl_coef
+        loss = loss + weight * kl(a.logprobs, a.reference_logprobs, s)
     return loss - s.entropy_coef * a.entropy if s.entropy_coef else loss
 
 

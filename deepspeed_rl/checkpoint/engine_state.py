@@ -36,7 +36,9 @@ def _drop_frozen(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
     """DeepSpeed's own filter misses the second name of a tied weight."""
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if not parameter.requires_grad:
-            state.pop(name, None)
+            scales = [key for key in state if key.startswith(f"{name}.")] if hasattr(parameter, "quant_state") else []
+            for key in name, *scales:
+                state.pop(key, None)
 
 
 def save_engine(engine: Any, folder: Path) -> None:

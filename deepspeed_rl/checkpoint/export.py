@@ -30,7 +30,13 @@ def trained_model(
     if wrong := [text for key, text in changes.items() if key.startswith("rl.lora") and identity.FIXED.fullmatch(key)]:
         raise InputError(f"{checkpoint.path} does not belong to this config: {'; '.join(wrong)}.")
     source = copy_to_cpu(as_user_model(start.source), wanted=True) if is_given else start.source
-    holder, model = load_model(source, getattr(torch, saved["precision"]), strict=False, with_tower=bool(start.images))
+    holder, model = load_model(
+        source,
+        getattr(torch, saved["precision"]),
+        strict=False,
+        with_tower=bool(start.images),
+        quantized_on=start.quantized_on,
+    )
     weights = {name.removeprefix("model."): each for name, each in trained_weights(checkpoint.path / "policy").items()}
     is_replaced = all(name in weights and weights[name].shape == p.shape for name, p in model.named_parameters())
     if not (is_given and is_replaced) and fingerprint(model) != (folder.record() or {}).get("start_weights"):

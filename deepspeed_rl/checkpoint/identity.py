@@ -8,14 +8,14 @@ from typing import Any
 
 # A checkpoint means nothing without these. All other settings may change when a run resumes.
 FIXED = re.compile(
-    r"rl\.(algorithm\b.*|lora(?!\.merge|\.adapter)\b.*|seed|prompts_per_step|images|train_tower)"
-    r"|rl\.(sources\.\d+\.)?(name|weight|env|env\.id|workflow|data\.shuffle)|rl\.sources"
+    r"rl\.(algorithm\b.*|lora(?!\.merge|\.adapter)\b.*|seed|prompts_per_step|images|train_tower|quantization)"
+    r"|rl\.(sources\.\d+\.)?(name|weight|env|env\.id|workflow|data\.shuffle|data\.stream)|rl\.sources"
     r"|rl\.data: .*|the .*|precision|data_types\..*|fp16\.(?!enabled).*"
     r"|optimizer\.(type|params\.(torch_adam|amsgrad|centered))"
     # ZeRO's shards are loaded by position, so only what is known to leave their layout alone may change.
     r"|zero_optimization\.(?!stage3_|offload_param|.*bucket_size|.*pin_memory|overlap_comm|contiguous_gradients).*"
 )
-WITHOUT_EFFECT = re.compile(r"rl\.(output_dir|steps|report\..*)")  # on what a step does
+WITHOUT_EFFECT = re.compile(r"rl\.(output_dir|steps|epochs|report\..*)")  # on what a step does
 SHAPE_SCORES = re.compile(r"rl\.((eval\.)?sampling\..*|eval\.pass_(reward|on)|(sources\.\d+\.)?(reward|data\.eval.*))")
 SHAPE_ROLLOUTS = re.compile(r"rl\.(max_staleness|sampling\.|(sources\.\d+\.)?(reward|data|env|workflow_args|tools)).*")
 

@@ -72,7 +72,8 @@ class Checkpoints:
         """Of equals, the earliest."""
         rows = {row["step"]: row for row in history}
         own = {step: rows.get(step) or self._own_metrics(step) for step in sorted(steps)}
-        scores = {step: row.get(self.metric, math.nan) for step, row in own.items()}
+        sign = -1 if self.metric == "eval/loss" else 1
+        scores = {step: sign * row.get(self.metric, math.nan) for step, row in own.items()}
         return max((step for step in scores if math.isfinite(scores[step])), key=scores.__getitem__, default=None)
 
     def _own_metrics(self, step: int) -> Mapping[str, float]:

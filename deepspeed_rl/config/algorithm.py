@@ -18,6 +18,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rloo": {"advantage": "leave_one_out"},
     "reinforce_pp": {"advantage": "return", "whiten": True},
     "ppo": {"advantage": "gae"},
+    "sft": {"advantage": "one", "loss": "likelihood"},
     "distill": {"advantage": "teacher"},
 }
 
@@ -35,11 +36,12 @@ class CriticSettings:
 class AlgorithmSettings:
     name: str = setting("grpo", "a preset, which sets the defaults of the others")
     advantage: str = setting("standardized", 'one from algorithms.md, or "file.py:function"')
+    std_epsilon: float = setting(1e-6, "is added to the deviation that standardizes a group", ge=0, le=MOST)
     whiten: bool = setting(False, "standardizes the advantages over the step")
     turn_credit: Literal["sum", "return_to_go"] = setting("sum", "what a turn is credited with")
     gamma: float = setting(1.0, "the discount from action to action", ge=0, le=1)
     lam: float = setting(1.0, "GAE's lambda", ge=0, le=1)
-    loss: str = setting("clip", 'clip, sequence_clip, cispo or "file.py:function"')
+    loss: str = setting("clip", 'clip, sequence_clip, cispo, likelihood or "file.py:function"')
     average: Literal["token", "sequence", "constant"] = setting("token", "what the loss is divided by")
     clip_low: float = setting(0.2, "the ratio is clipped at 1 minus this", ge=0, le=1)
     clip_high: float = setting(0.2, "and at 1 plus this", ge=0, le=MOST)
@@ -48,6 +50,7 @@ class AlgorithmSettings:
     kl_coef: float = setting(0.0, "the weight of the KL to the policy as it started", ge=0, le=MOST)
     kl_in: Literal["loss", "reward"] = setting("loss", "where that KL goes")
     kl_estimator: Literal["k1", "k2", "k3"] | None = setting(None, "null: k3 in the loss, k1 in the reward")
+    kl_by_ratio: bool = setting(False, "multiplies the KL in the loss by the ratio, as TRL does")
     entropy_coef: float = setting(0.0, "the weight of the entropy bonus", ge=-MOST, le=MOST)
     balance_coef: float = setting(0.0, "the weight of the routers' load-balancing loss", ge=0, le=MOST)
     correction: Literal["none", "token", "sequence"] | None = setting(None, "null: by token, if samples can be stale")
@@ -61,6 +64,7 @@ class AlgorithmSettings:
     updates: int = setting(1, "splits a step into this many", ge=1, le=MOST)
     epochs: int = setting(1, "passes over a step", ge=1, le=MOST)
     teacher: str | None = setting(None, "the model to distill from")
+    teacher_weight: float = setting(0.0, "adds so much of the teacher's advantage to the reward's", ge=0, le=MOST)
     critic: CriticSettings = setting(CriticSettings)
 
     def check(self, samples: int, is_greedy: bool, max_new_tokens: int, steps: int, is_stale: bool) -> None:
@@ -78,7 +82,7 @@ class AlgorithmSettings:
                 f"{self.name} compares the samples of a prompt, so one sample teaches nothing. "
                 "Set rl.sampling.n_samples_per_prompt to 2 or more."
             )
-        if is_greedy and (samples > 1 or (self.advantage != "teacher" and not is_own)):
+        if is_greedy and (samples > 1 or (self.advantage not in ("teacher", "one") and not is_own)):
             raise InputError(
                 f"{self.name} learns from differences between samples, and greedy ones are all alike. "
                 "Set rl.sampling.temperature above 0, and top_k to anything but 1."
@@ -89,7 +93,15 @@ class AlgorithmSettings:
         has_limits = self.correction_mode != "truncate" or self.correction_limit
         for is_wrong, message in (
             (is_distilled and not self.teacher, "teacher is missing. Set it to the model to learn from"),
-            (self.teacher and not is_distilled and not is_own, 'teacher has no effect. Set name to "distill"'),
+            (self.teacher_weight and (is_distilled or not self.teacher), "teacher_weight needs a teacher and a reward"),
+            (
+                self.teacher and not (is_distilled or is_own or self.teacher_weight),
+                'teacher has no effect. Set name to "distill", or set teacher_weight',
+            ),
+            (
+                self.name == "sft" and (samples > 1 or is_stale),
+                'name is "sft", which takes each row once, and samples nothing',
+            ),
             (self.critic != CriticSettings() and not has_critic, 'critic has no effect. Set name to "ppo"'),
             (self.lam != 1 and not has_critic, 'lam has no effect without a critic. Set name to "ppo"'),
             (self.gamma != 1 and self.advantage in (*BY_GROUP, "teacher"), "gamma has no effect on this advantage"),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pydantic
 import torch
+import transformers
 from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS, DeepSpeedConfig, DeepSpeedConfigError
 from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
@@ -212,12 +213,24 @@ def _resolve_optimizer(config: dict[str, Any], device: torch.device) -> None:
         params.setdefault("weight_decay", 0.0)  # DeepSpeed's default; torch's is 0.01
 
 
+def _transformers_schedule(optimizer: Any, name: str, num_warmup_steps: int, num_training_steps: int) -> Any:
+    return transformers.get_scheduler(name, optimizer, num_warmup_steps, num_training_steps)
+
+
+def scheduler_named(kind: str) -> Any:
+    """It takes the optimizer, and `scheduler.params`."""
+    if kind == "transformers":
+        return _transformers_schedule
+    scheduler = getattr(lr_schedules, kind, None) or getattr(torch.optim.lr_scheduler, kind, None)
+    if not isinstance(scheduler, type):
+        raise InputError(f"Unknown scheduler.type {kind!r}. {suggest(kind, lr_schedules.VALID_LR_SCHEDULES)}")
+    return scheduler
+
+
 def _check_scheduler(config: dict[str, Any]) -> None:
     if "scheduler" in config:
         kind, params = _typed_block(config, "scheduler")
-        scheduler = getattr(lr_schedules, kind, None) or getattr(torch.optim.lr_scheduler, kind, None)
-        if not isinstance(scheduler, type):
-            raise InputError(f"Unknown scheduler.type {kind!r}. {suggest(kind, lr_schedules.VALID_LR_SCHEDULES)}")
+        scheduler = scheduler_named(kind)
         signature = inspect.signature(scheduler)
         check_keys(params, signature.parameters, "scheduler.params.")
         try:

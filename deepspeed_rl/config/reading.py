@@ -15,7 +15,7 @@ from ..errors import InputError, suggest
 from ..plugins import model_path
 from .algorithm import PRESETS
 from .fields import section_in
-from .settings import Settings
+from .settings import LoraSettings, Settings
 
 UNKNOWN_KEY = "unexpected_keyword_argument"  # pydantic's name for it
 # Where the trainer's defaults differ from those of the types, which are DeepSpeed's.
@@ -45,6 +45,10 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     if not isinstance(raw.get("rl"), dict):
         raise InputError('The config needs an "rl" block, at least: "rl": {"model": "...", "data": {"train": "..."}}.')
     rl = raw.pop("rl")
+    if isinstance(rl.get("algorithm"), dict) and rl["algorithm"].get("name") == "sft":
+        rl["sampling"] = {"n_samples_per_prompt": 1} | (rl.get("sampling") or {})
+    if isinstance(rl.get("lora"), dict):
+        rl["lora"] = lora_block(rl["lora"])
     for name, defaults in SECTION_DEFAULTS.items():
         if isinstance(rl.setdefault(name, {}), dict):
             rl[name] = defaults | rl[name]
@@ -60,6 +64,14 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         settings = replace(settings, fp32_head=True, rollout=replace(settings.rollout, fp32_head=True))
     settings.check()
     return Config(raw, settings, folder)
+
+
+def lora_block(given: dict[str, Any]) -> dict[str, Any]:
+    """With peft's own keys under `options`."""
+    given = {"alpha" if key == "lora_alpha" else key: value for key, value in given.items()}
+    ours = {field.name for field in dataclasses.fields(LoraSettings)}
+    others = {key: given.pop(key) for key in list(given) if key not in ours}
+    return given | {"options": given.get("options", {}) | others} if others else given
 
 
 def check_keys(block: Iterable[str], known: Iterable[str], prefix: str) -> None:

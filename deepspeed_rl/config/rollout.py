@@ -39,6 +39,7 @@ class SamplingConfig:
     stop: Sequence[str] = setting((), "strings that end a response; the token that completes one is kept")
     eos_token_ids: Sequence[int] | None = setting(None, "up to 8; [] for none. null: the tokenizer's and the model's")
     seed: int | None = None  # None: from torch's generator, differently on each rank. The trainer has rl.seed instead
+    min_p: float = setting(0.0, "drops tokens below this share of the likeliest one's probability. 0 is off")
 
     def check(self) -> None:
         for name in "max_new_tokens", "n_samples_per_prompt", "continuous_batch_size":
@@ -46,6 +47,8 @@ class SamplingConfig:
                 raise ValueError(f"{name} must be at least 1; got {value}")
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must lie in (0, 1]; got {self.top_p}")
+        if not 0 <= self.min_p <= 1:
+            raise ValueError(f"min_p must lie in [0, 1]; got {self.min_p}")
         if not math.isfinite(self.temperature) or 0 < self.temperature < 1e-6:
             raise ValueError(f"temperature must be finite and at least 1e-6, or 0 for greedy; got {self.temperature}")
         if not 0 <= self.min_new_tokens <= self.max_new_tokens:

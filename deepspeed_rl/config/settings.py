@@ -1,7 +1,7 @@
 """The "rl" block."""
 
 from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
@@ -21,6 +21,7 @@ class LoraSettings:
     target_modules: list[str] | str = setting("all-linear", "as in peft")
     adapter: str | None = setting(None, "a trained one to start from; its own config replaces the three above")
     merge: bool = setting(False, "final/ and exports hold the merged model")
+    options: dict[str, Any] = setting(dict, "peft's other keys, which may also stand in this block itself")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class EvalSamplingSettings:
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
     min_new_tokens: int | None = None
     stop: list[str] | None = None
 
@@ -70,7 +72,9 @@ class SandboxSettings:
 class CheckpointSettings:
     every: int | None = setting(50, "steps. 0 or null: only at a best evaluation, at a signal and at the end", ge=0)
     keep: int = setting(2, "the latest so many, beside the best. 0: no checkpoints at all", ge=0)
-    best: str | None = setting(None, "the metric whose highest value marks it. null: the evaluation's, or reward/mean")
+    best: str | None = setting(
+        None, "whose highest value marks it (eval/loss: lowest). null: evaluation's, or reward/mean"
+    )
 
 
 @dataclass(frozen=True)
@@ -83,10 +87,13 @@ class ReportSettings:
 class Settings(TaskSettings):
     model: str | None = setting(None, "a folder, or a name on the Hugging Face Hub")
     strict_load: bool = setting(True, "refuses a model whose files lack weights or have others")
+    quantization: Literal["nf4"] | None = setting(None, "loads the linear layers in 4 bits, for rl.lora")
+    trust_remote_code: bool = setting(False, "runs the code that comes with rl.model")
     images: bool | None = setting(None, "true where only environments or agents show images. null: if the data has any")
     train_tower: bool = setting(False, "trains the vision tower too")
     output_dir: str = setting("runs/default", "the run's folder")
     steps: int = setting(100, "rollouts, each followed by its updates", ge=1)
+    epochs: float | None = setting(None, "passes over the rows, in place of steps", gt=0)
     seed: int = setting(0, "fixes the order of tasks and every sample, on any number of ranks")
     prompts_per_step: int = setting(8, "groups a step, over all ranks; it need not divide by their number", ge=1)
     sampling: SamplingConfig

@@ -32,6 +32,7 @@ class DataSettings:
     processor_args: dict[str, Any] = setting(dict, "attributes of the image processor, such as do_image_splitting")
     overlong: Literal["refuse", "skip"] = setting("refuse", "what happens to a longer prompt; it is never cut")
     shuffle: bool = setting(True, "anew each epoch")
+    stream: bool | None = setting(None, "reads training rows in their order, as needed. null: an IterableDataset's")
 
 
 @dataclass(frozen=True)

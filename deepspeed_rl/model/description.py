@@ -54,6 +54,7 @@ class ModelDescription(NamedTuple):
     adapter: int  # weights that LoRA adds for each unit of its rank
     can_checkpoint: bool
     overall_obstacle: str | None = UNEXAMINED  # one that lies in no layer
+    linear: int = 0  # weights that quantization would pack
     vision: Vision | None = None  # in a run with images
 
     @property
@@ -111,7 +112,10 @@ def describe(model: PreTrainedModel) -> ModelDescription:
     adapter = sum(linear.in_features + linear.out_features for linear in linears)
     stacked = [shape for each in fused_experts(model).values() for shape in _matrices(each).values() if len(shape) == 3]
     adapter += sum(experts * (rows + columns) for experts, rows, columns in stacked)
-    return ModelDescription(layers, width, vocabulary, weights, trained, adapter, bool(decoder_layers(model)))
+    packable = sum(linear.in_features * linear.out_features for linear in linears)
+    return ModelDescription(
+        layers, width, vocabulary, weights, trained, adapter, bool(decoder_layers(model)), linear=packable
+    )
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:

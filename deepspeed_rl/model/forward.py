@@ -41,7 +41,7 @@ def hidden_states(model: PreTrainedModel, packed: Packed) -> Tensor:
         else:
             trunk, inputs = model.get_decoder(), decoder_inputs(model, packed)
         out = trunk(**inputs, use_cache=False, return_dict=True)
-    return out.last_hidden_state[0]
+    return out.last_hidden_state[0].to(model.dtype)  # some keep their residuals in fp32
 
 
 def logit_transform(model: PreTrainedModel) -> LogitTransform:

@@ -13,7 +13,10 @@ from . import zero
 from .image_reader import ImageReader
 from .limits import ModelLimits
 from .lora import wrapper_in
+from .quantized import loading_options
 from .twin import language_model
+
+TRUSTED: set[str] = set()  # names of models whose own code may run
 
 
 class UserModel(NamedTuple):
@@ -30,10 +33,15 @@ class StartingModel(NamedTuple):
     limits: ModelLimits
     device: torch.device  # where it will run
     images: ImageReader | None = None  # in a run with images
+    is_quantized: bool = False
 
     @property
     def is_object(self) -> bool:
         return not isinstance(self.source, str)
+
+    @property
+    def quantized_on(self) -> torch.device | None:
+        return self.device if self.is_quantized else None
 
 
 def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
@@ -42,6 +50,8 @@ def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # the hub, safetensors and tokenizers each raise kinds of their own
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{name!r} comes with code of its own. To run it, set rl.trust_remote_code.") from error
         raise InputError(
             f"Cannot load the {what} of {name!r}: {first_line(error).rstrip('.')}. "
             "Give a folder written by save_pretrained, or a model's name on the Hugging Face Hub."
@@ -49,7 +59,8 @@ def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
 
 
 def has_text_class(config: PreTrainedConfig) -> bool:
-    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_own = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    return is_own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def has_tower(config: PreTrainedConfig) -> bool:
@@ -66,22 +77,26 @@ def load_config(name: str) -> PreTrainedConfig:
         raise InputError(f"rl.model: there is no folder {name!r}. Give a model's folder, or its name on the Hub.")
     if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
         raise InputError(f"{name!r} is an adapter. Set rl.lora.adapter to it, and rl.model to its base model.")
-    config = _load(AutoConfig, "config", name, trust_remote_code=False)
+    config = _load(AutoConfig, "config", name, trust_remote_code=name in TRUSTED)
     if not (has_text_class(config) or has_tower(config)) or config.is_encoder_decoder:
         raise InputError(f"rl.model: {name!r} is a {config.model_type} model. Choose a causal language model.")
     return config
 
 
 def load_tokenizer(name: str) -> Any:
-    tokenizer = _load(AutoTokenizer, "tokenizer", name, trust_remote_code=False)
+    tokenizer = _load(AutoTokenizer, "tokenizer", name, trust_remote_code=name in TRUSTED)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one if files are missing
         raise InputError(f"{name!r} has no tokenizer files. Save the tokenizer there, with save_pretrained.")
     return tokenizer
 
 
-def _load_weights(loader: Any, name: str, dtype: torch.dtype, strict: bool, has_own_head: bool = False) -> Any:
+def _load_weights(
+    loader: Any, name: str, dtype: torch.dtype, strict: bool, has_own_head: bool = False, **options: Any
+) -> Any:
     """transformers draws missing weights at random and drops unexpected ones, and only logs it."""
-    model, info = _load(loader, "weights", name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+    model, info = _load(
+        loader, "weights", name, dtype=dtype, trust_remote_code=name in TRUSTED, output_loading_info=True, **options
+    )
     problems = {"missing": "lack {}, which would be random", "unexpected": "have {}, which would be dropped"}
     prefix = model.base_model_prefix if has_own_head else ""
     for kind, problem in problems.items():
@@ -101,21 +116,27 @@ def as_user_model(given: Any) -> UserModel:
 
 
 def load_model(
-    source: Any, dtype: torch.dtype, strict: bool = True, has_own_head: bool = False, with_tower: bool = False
+    source: Any,
+    dtype: torch.dtype,
+    strict: bool = True,
+    has_own_head: bool = False,
+    with_tower: bool = False,
+    quantized_on: torch.device | None = None,
 ) -> UserModel:
     """From a name or an object. With `has_own_head`, as a critic has, only the trunk's weights must fit."""
     loaded, kind = None, model_class(load_config(source), with_tower) if isinstance(source, str) else None
+    options = loading_options(load_config(source), dtype, quantized_on) if kind and quantized_on else {}
     if kind in (None, AutoModelForCausalLM):
-        loaded = _load_published(source, dtype, strict) if kind else as_user_model(source)
+        loaded = _load_published(source, dtype, strict, options) if kind else as_user_model(source)
     if loaded is None:
-        model = _load_weights(kind, source, dtype, strict, has_own_head)
+        model = _load_weights(kind, source, dtype, strict, has_own_head, **options)
         loaded = UserModel(model, model)
     for parameter in loaded.model.parameters():  # not model.to(dtype), which would also round the rotary frequencies
-        parameter.data = parameter.data.to(dtype)
+        parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
     return loaded
 
 
-def _load_published(name: str, dtype: torch.dtype, strict: bool) -> UserModel | None:
+def _load_published(name: str, dtype: torch.dtype, strict: bool, options: dict[str, Any]) -> UserModel | None:
     """Where transformers' causal class is only the text part of the published one. The rest stays on the CPU."""
     config = load_config(name)
     published = getattr(transformers, (config.architectures or [""])[0], None)
@@ -125,7 +146,7 @@ def _load_published(name: str, dtype: torch.dtype, strict: bool) -> UserModel | 
         text = AutoModelForCausalLM.from_config(config)
     if type(text) is published:
         return None
-    whole = _load_weights(published, name, dtype, strict)
+    whole = _load_weights(published, name, dtype, strict, **options)
     for part, child in list(text.named_children()):
         alike = [module for module in whole.modules() if type(module) is type(child)]
         is_head = child is text.get_output_embeddings()
@@ -140,7 +161,7 @@ def _load_published(name: str, dtype: torch.dtype, strict: bool) -> UserModel | 
 
 
 def load_classifier_config(name: str) -> PreTrainedConfig:
-    config = _load(AutoConfig, "config", name, trust_remote_code=False)
+    config = _load(AutoConfig, "config", name, trust_remote_code=name in TRUSTED)
     if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
         raise InputError(f"The reward model {name!r} has no trained head. Choose a ...ForSequenceClassification model.")
     return config
@@ -152,6 +173,10 @@ def load_classifier(name: str, dtype: torch.dtype, strict: bool) -> PreTrainedMo
 
 def fingerprint(model: PreTrainedModel) -> str:
     """A hash of the first value of every parameter but an adapter's. Under ZeRO-3, the first rank has those."""
-    own = (zero.stored(parameter) for name, parameter in model.named_parameters() if ".lora_" not in name)
+    own = (
+        zero.stored(parameter)
+        for name, parameter in model.named_parameters()
+        if ".lora_" not in name and ".modules_to_save." not in name
+    )
     firsts = [each.flatten()[:1].float().cpu() for each in own]
     return f"{derive_seed(*map(float.hex, torch.cat(firsts).tolist())):016x}"

@@ -1,5 +1,6 @@
 """LoRA through peft. Adapters are never merged during a run, so the base weights never change."""
 
+import dataclasses
 import hashlib
 import re
 import sys
@@ -14,8 +15,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..config.reading import check_keys, lora_block
 from ..config.settings import LoraSettings
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, warn_once
 from ..plugins import import_extra
 from ..seeds import derive_seed
 from . import zero
@@ -25,6 +27,30 @@ REFERENCE = "reference"
 
 def import_peft() -> Any:
     return import_extra("peft", "lora", "rl.lora")
+
+
+def check_options(options: dict[str, Any]) -> None:
+    known = [
+        each.name for each in dataclasses.fields(import_peft().LoraConfig) if each.init and each.name != "task_type"
+    ]
+    check_keys(options, [*known, *vars(LoraSettings())], "rl.lora.")
+    if options.get("init_lora_weights", True) not in (True, "gaussian", "orthogonal"):
+        raise InputError("rl.lora.init_lora_weights would change the model that the run starts from. Remove it.")
+    if options.get("lora_dropout"):
+        warn_once(
+            "rl.lora.lora_dropout has no effect: with dropout, the trained model would not be the one that sampled."
+        )
+
+
+def block_of(config: Any) -> dict[str, Any]:
+    """peft's LoraConfig as rl.lora."""
+    default = import_peft().LoraConfig()
+    if not isinstance(config, type(default)):
+        raise InputError(f"An adapter's config must be peft's LoraConfig; got {type(config).__name__}.")
+    given = {key: sorted(value) if isinstance(value, set) else value for key, value in vars(config).items()}
+    unused = "task_type", "base_model_name_or_path", "inference_mode"
+    changed = {key: value for key, value in given.items() if value != vars(default).get(key) and key not in unused}
+    return lora_block({"r": config.r, "alpha": float(config.lora_alpha), "target_modules": []} | changed)
 
 
 def check_adapter(trained: str | None) -> None:
@@ -69,7 +95,7 @@ def add_adapter(
     # peft replaces the holder's head, if it adapts that.
     model.set_output_embeddings(wrapper.get_base_model().get_output_embeddings())
     for parameter in model.parameters():  # ZeRO wants one dtype; its master copies are fp32
-        parameter.data = parameter.data.to(dtype)
+        parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
     vars(model)["adapter_as_added"] = adapter_fingerprint(model)
     return wrapper
 
@@ -79,8 +105,10 @@ def _new_adapter(holder: Any, model: PreTrainedModel, settings: LoraSettings, sp
     peft, ours = import_peft(), set(model.modules())
     if spares_tower:
         ours = {*model.get_decoder().modules(), model.get_output_embeddings()}
-    alpha, modules = settings.alpha or 2 * settings.r, settings.target_modules
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=settings.r, lora_alpha=alpha, target_modules=modules)
+    alpha, modules = settings.alpha or 2 * settings.r, settings.target_modules or None
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=settings.r, lora_alpha=alpha, target_modules=modules, **settings.options
+    )
 
     def targets(root: nn.Module) -> set[nn.Module]:
         is_target = peft.tuners.tuners_utils.check_target_module_exists
@@ -90,7 +118,9 @@ def _new_adapter(holder: Any, model: PreTrainedModel, settings: LoraSettings, sp
         holder = model
     outside = [name for name, module in holder.named_modules() if ours.isdisjoint(module.modules())]
     if towers := [re.escape(name) for name in outside if name.rpartition(".")[0] not in outside]:
-        config.exclude_modules = f"({'|'.join(towers)}).*"
+        own = config.exclude_modules or []
+        others = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(name)}" for name in own]
+        config.exclude_modules = "|".join([f"({'|'.join(towers)}).*", *others])
     wrapper = peft.get_peft_model(holder, config, autocast_adapter_dtype=False)
     vars(wrapper)["saves_embeddings"] = False
     return wrapper

@@ -17,8 +17,9 @@ from ..runtime.memory import ADVICE, TO_HOLD_LESS, OutOfMemory, free_bytes, rank
 from . import zero
 from .arena import CPU_LIMIT, CPU_SHARE, GPU_SHARE
 from .description import ModelDescription, describe
-from .loading import StartingModel, load_config, model_class
+from .loading import TRUSTED, StartingModel, load_config, model_class
 from .merging import COPIED_SHARE
+from .quantized import BYTES_A_WEIGHT
 from .tracing import trace
 from .twin import language_model, replicate
 
@@ -35,7 +36,11 @@ def _described(source: Any, dtype: torch.dtype | None = None, with_tower: bool =
     """With a dtype, its caches are exact too."""
     with torch.device("meta"):
         config = load_config(source) if isinstance(source, str) else None
-        model = model_class(config, with_tower).from_config(config) if config else source
+        model = (
+            model_class(config, with_tower).from_config(config, trust_remote_code=source in TRUSTED)
+            if config
+            else source
+        )
     model = language_model(model)
     description = describe(model)
     if dtype:
@@ -59,7 +64,9 @@ class MemoryPlan:
         self._size, self._on_gpu = deepspeed.dtype.itemsize, start.device.type == "cuda"
         self.held = {"weights": 0, "optimizer": 0}
         self.gradients = self.offloaded = 0
+        self._saved = int(policy.linear * (self._size - BYTES_A_WEIGHT)) if start.is_quantized else 0
         self._add_models(config, reward_models)
+        self.held["weights"] -= self._saved
         is_gathered = deepspeed.stage == 3 and (ranks > 1 or (self._on_gpu and offloads(deepspeed.config, "param")))
         self.gathered = policy.weights * self._size if is_gathered else 0
         self._sequence = longest_prompt + rl.sampling.max_new_tokens
@@ -69,7 +76,7 @@ class MemoryPlan:
 
         free = free_bytes(start.device) // (1 if self._on_gpu else ranks_on_this_machine())
         if start.is_object and language_model(start.source).device == start.device:
-            free += policy.weights * self._size
+            free += policy.weights * self._size - self._saved
         self._limit = int(rl.memory_limit_gb * GIB) if rl.memory_limit_gb else math.inf
         self.at_hand = int(min(free, self._limit))
         self._left = self.at_hand - sum(self.held.values())
@@ -117,9 +124,10 @@ class MemoryPlan:
             self.offloaded += moved
             return size - moved
 
-        self.held[name] = share(model.weights * self._size, 3, "param")
+        adapter = model.adapter * lora.r if lora and config else 0
+        self.held[name] = share((model.weights + adapter) * self._size, 3, "param")
         if config:
-            trained, optimizer = model.adapter * lora.r if lora else model.trained, config["optimizer"]
+            trained, optimizer = adapter or model.trained, config["optimizer"]
             states = 2 if "adam" in optimizer["type"].lower() else int(optimizer["type"] != "SGD")
             has_master = stage > 0 or self._size < 4
             self.held["optimizer"] += share(trained * 4 * (states + has_master), 1, "optimizer")
@@ -143,7 +151,7 @@ class MemoryPlan:
 
     def rollout(self, model: ModelDescription) -> RolloutConfig:
         """With the cache's tokens and the rows that fit."""
-        room = self._left - self.gathered - int(COPIED_SHARE * self._policy.weights * self._size)
+        room = self._left - self.gathered - int(COPIED_SHARE * self._policy.weights * self._size) * (not self._saved)
         room -= self.gradients if self._deepspeed.stage == 3 else 0  # ZeRO-3 keeps its buffer
         size = GPU_SHARE * room if self._on_gpu else min(CPU_LIMIT, CPU_SHARE * room)
         given, (token, state) = self._rl.rollout, self._cache_bytes(model)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from . import zero
 from .arena import ALIGNMENT, Arena
+from .quantized import quantized_forward
 
 _NOT_INHERITED = {*vars(nn.Module()), "forward", "_compiled_call_impl", "expand_kv", "keeps"}
 
@@ -48,6 +50,8 @@ def replicate(model: Any, attention: str, weight_of: Callable[[nn.Parameter], Te
                 if name not in _NOT_INHERITED:
                     own = copy.copy(value) if type(value) in (list, dict, set) else value
                     vars(clone)[name] = copy.deepcopy(value, copies) if isinstance(value, PreTrainedConfig) else own
+            if type(source).__name__ == "Linear4bit" and "quant_state" in vars(source):
+                vars(clone)["forward"] = MethodType(quantized_forward, clone)
             # dict.items, because ZeRO-3 gathers a parameter that is looked up by name
             clone._parameters.update({name: parameter(p) for name, p in dict.items(source._parameters)})
             clone._buffers.update(source._buffers)

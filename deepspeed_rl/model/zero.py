@@ -16,7 +16,8 @@ def is_sharded(parameter: Tensor) -> bool:
 
 def shape(parameter: Any) -> torch.Size:
     """Of the whole weight."""
-    return parameter.ds_shape if is_sharded(parameter) else parameter.shape
+    packed = getattr(parameter, "quant_state", None)
+    return parameter.ds_shape if is_sharded(parameter) else (packed or parameter).shape
 
 
 def stored(parameter: Any) -> Tensor:

@@ -22,6 +22,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.final, self._run = self.path / "final", self.path / "run.json"
         self.metrics, self.samples = StepLog(self.path / "metrics.jsonl"), StepLog(self.path / "samples.jsonl")
+        self.eval_samples = StepLog(self.path / "eval_samples.jsonl")
         self.run_id = ""  # set once it is known whether the run is new
 
     def lock(self, stack: ExitStack) -> None:
@@ -44,6 +45,9 @@ class RunFolder:
         """Forgets what came after the checkpoint of `step`. That step's metrics are logged again."""
         self.metrics.rewind(step)
         self.samples.rewind(step + 1)
+        self.eval_samples.scan()
+        if self.eval_samples.steps:
+            self.eval_samples.rewind(step + 1)
         with files.writing(self._run):
             files.write_text(self.path / "config.json", json.dumps(config, indent=2) + "\n")
             files.write_record(self._run, {"id": self.run_id, "start_weights": start_weights, "settings": settings})

@@ -20,6 +20,7 @@ SHOWN_STEPS, SHOWN_GROUPS, SHOWN_SAMPLES, SHOWN_CHARACTERS = 5, 4, 16, 6000
 CHARTS = {
     "Reward": r"reward/(?!timeouts)[^/]+|source/[^/]+/reward",
     "Evaluation": r"eval/(.+/)?(?<!/reward/)reward|eval/pass@\d+",
+    "Loss": r"loss|eval/loss",
     "Response length": r"response/length",
     "Entropy": r"entropy",
     "KL": r"kl|kl/teacher",
@@ -40,6 +41,8 @@ class ShownEpisode(NamedTuple):
     finish_reason: str
     turns: list[dict[str, Any]]
     images: list[str]
+    scores: dict[str, Any]
+    advantage: float | None
 
 
 class ShownGroup(NamedTuple):
@@ -82,6 +85,26 @@ def _charts(history: History) -> list[Chart]:
     ]
 
 
+def _other_charts(history: History) -> list[Chart]:
+    keys = sorted(set(itertools.chain.from_iterable(history)) - {"step"})
+    others = [key for key in keys if not any(re.fullmatch(pattern, key) for pattern in CHARTS.values())]
+    return [each for key in others if (each := chart(key, [key], history)).curves]
+
+
+def _spread(steps: list[int]) -> set[int]:
+    return {steps[round(i * (len(steps) - 1) / (SHOWN_STEPS - 1))] for i in range(SHOWN_STEPS) if steps}
+
+
+def _held_out(log: StepLog | None) -> dict[int, ShownGroup]:
+    """One prompt, across steps."""
+    rows = (
+        {step: [row for row in log.read([step]) if row["task"] == 0] for step in sorted(_spread(log.steps))}
+        if log
+        else {}
+    )
+    return {step: _groups(own)[0] for step, own in rows.items() if own}
+
+
 def _rank(key: str) -> tuple[bool, bool, int]:
     return key not in ("reward/mean", "eval/reward"), "pass@" in key, key.count("/")
 
@@ -96,7 +119,16 @@ def _groups(rows: list[dict[str, Any]]) -> list[ShownGroup]:
             rewards = [row["reward"] for row in own if row["reward"] is not None]
             turns = [dict(turn) for row in own for turn in row.get("turns") or [{"reply": row["completion"]}]]
             images = list(dict.fromkeys(image for row in own for image in row.get("images", ())))
-            episodes.append(ShownEpisode(sum(rewards) if rewards else None, own[-1]["finish_reason"], turns, images))
+            episodes.append(
+                ShownEpisode(
+                    sum(rewards) if rewards else None,
+                    own[-1]["finish_reason"],
+                    turns,
+                    images,
+                    own[-1].get("scores", {}),
+                    own[-1].get("advantage"),
+                )
+            )
         prompt = sequences[0]["prompt"]
         if len(starts := {episode.turns[0].get("context") for episode in episodes}) == 1:  # it is shown once
             prompt = starts.pop() or prompt
@@ -112,10 +144,9 @@ def _groups(rows: list[dict[str, Any]]) -> list[ShownGroup]:
 
 def render(
     history: History, samples: StepLog, chosen: Sequence[int], config: Mapping[str, Any], status: str,
-    warnings: Sequence[str],
+    warnings: Sequence[str], eval_samples: StepLog | None = None,
 ) -> str:  # fmt: skip
     logged, steps = samples.steps, config["rl"]["steps"]
-    spread = {logged[round(i * (len(logged) - 1) / (SHOWN_STEPS - 1))] for i in range(SHOWN_STEPS) if logged}
     if absent := [step for step in chosen if step not in logged and not max(logged, default=0) < step <= steps]:
         warn_once(f"rl.report.steps: samples.jsonl has no step {absent[0]}.")
     times = {name: sum(row.get(key, 0) for row in history) for name, key in (PHASES | {"flips": "time/flip"}).items()}
@@ -124,5 +155,6 @@ def render(
         rl=config["rl"], config=json.dumps(config, indent=2), status=status, warnings=warnings,
         written=time.strftime("%Y-%m-%d %H:%M:%S %Z"), latest={k: v for row in history for k, v in row.items()},
         charts=_charts(history), why_empty=WHY_EMPTY, times={name: each for name, each in times.items() if each > 0},
-        steps={step: _groups(samples.read([step])) for step in sorted(set(chosen) & set(logged) or spread)},
+        steps={step: _groups(samples.read([step])) for step in sorted(set(chosen) & set(logged) or _spread(logged))},
+        other_charts=_other_charts(history), held_out=_held_out(eval_samples),
     )  # fmt: skip

@@ -1,6 +1,7 @@
 """Takes each step's results to the logs, the monitors, the progress bar, the warnings and the report."""
 
 import logging
+import re
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -21,8 +22,17 @@ REPORT_SECONDS = 20
 PROGRESS = (
     ("reward", "reward/mean", ".3f"),
     ("eval", "eval/reward", ".3f"),
+    ("eval loss", "eval/loss", ".3f"),
     ("tokens/s", "rollout/tokens_per_s", ",.0f"),
 )
+STEP_LINE = r"reward/mean|loss|response/length|grad_norm|time/step"
+EVAL_LINE = r"eval/(loss|reward|pass@\d+)"
+
+
+def _listed(row: Mapping[str, float], pattern: str) -> str:
+    return ", ".join(
+        f"{key.removeprefix('eval/')} {value:.4g}" for key, value in row.items() if re.fullmatch(pattern, key)
+    )
 
 
 class Reporter:
@@ -38,7 +48,7 @@ class Reporter:
 
     def start(self, step: int, stack: ExitStack) -> None:
         self._monitors = Monitors(self._config, self._folder.path, self._folder.run_id)
-        self._bar = tqdm(total=self._config["rl"]["steps"], initial=step, unit="step", smoothing=0.1)
+        self._bar = tqdm(total=self._config["rl"]["steps"], initial=step, unit="step", smoothing=0.1, disable=None)
         stack.push(self._close)
 
     def log(self, row: dict[str, float], is_new: bool) -> None:
@@ -51,8 +61,14 @@ class Reporter:
             for warning in warnings:
                 with tqdm.external_write_mode():
                     logger.warning("%s", warning)
-        self._bar.set_postfix(self._shown, refresh=False)
-        self._bar.update() if row["step"] > self._bar.n else self._bar.unpause()
+        if is_new and self._bar.disable and row["step"]:  # there is no terminal
+            logger.info("step %d of %d: %s", row["step"], self._config["rl"]["steps"], _listed(row, STEP_LINE))
+        if is_new and "time/eval" in row:
+            with tqdm.external_write_mode():
+                logger.info("evaluation at step %d: %s", row["step"], _listed(row, EVAL_LINE))
+        if not self._bar.disable:
+            self._bar.set_postfix(self._shown, refresh=False)
+            self._bar.update() if row["step"] > self._bar.n else self._bar.unpause()
         if time.monotonic() - self._reported > REPORT_SECONDS:
             self.write_report()
 
@@ -68,7 +84,15 @@ class Reporter:
     def write_report(self) -> None:
         warnings, chosen = list(self._health.warnings.values()), self._config["rl"]["report"]["steps"]
         try:
-            page = report.render(self._history, self._folder.samples, chosen, self._config, self.status, warnings)
+            page = report.render(
+                self._history,
+                self._folder.samples,
+                chosen,
+                self._config,
+                self.status,
+                warnings,
+                self._folder.eval_samples,
+            )
             files.write_text(self._folder.path / "report.html", page)
         except Exception as error:  # no report is worth a run
             warn_once(f"report.html could not be written: {error!r}")

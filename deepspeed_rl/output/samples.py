@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -56,6 +57,10 @@ def sample_rows(groups: Sequence[Group], sources: Sequence[Source], vocabulary: 
                 "completion": vocabulary.text(e.last_turn_ids),
                 "answer": task.answer,
                 "reward": e.reward,
+                "scores": {
+                    label: None if value is None or math.isnan(value) else value for label, value in e.scores.items()
+                },
+                "advantage": e.info.get("advantage"),
                 "finish_reason": e.finish_reason,
                 "completion_ids": e.generated_ids,
             }
@@ -63,6 +68,7 @@ def sample_rows(groups: Sequence[Group], sources: Sequence[Source], vocabulary: 
             row |= (
                 {"images": list(map(_thumbnail, shown.values()))} if shown and (source.workflow or not e.id.run) else {}
             )
+            row |= {"extra": e.info["extra"]} if "extra" in e.info else {}
             if source.workflow:
                 text = vocabulary.text(e.tokens, special_tokens=True)
                 row |= {"text": text, "tokens": e.tokens, "action_mask": list(map(int, e.action_mask))}

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 class FunctionScorer(Scorer):
     def __init__(self, function: Any, signature: Signature, workers: int, seconds: float | None) -> None:
-        self._function, self._signature, self._workers, self._seconds = function, signature, workers, seconds
+        self._function, self.signature, self._workers, self._seconds = function, signature, workers, seconds
         self.name, self.stateful = signature.name, stateful(function)
         # Each worker would have a state of its own.
         self.is_early = is_async(function) or (workers > 0 and self.stateful is None)
@@ -31,7 +31,7 @@ class FunctionScorer(Scorer):
         return vars(self) | {"_pool": None}
 
     def check_columns(self, columns: Collection[str], has_answers: bool, source: str) -> None:
-        self._signature.check_columns(columns, has_answers, source)
+        self.signature.check_columns(columns, has_answers, source)
 
     def launch(self) -> None:
         if self.is_early and not is_async(self._function) and not self._pool:
@@ -60,11 +60,11 @@ class FunctionScorer(Scorer):
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         scores = []
         for batch in self._batches(samples):
-            args, kwargs = self._signature.call_for(batch)
+            args, kwargs = self.signature.call_for(batch)
             with no_exit(f"The reward {self.name}"):
                 result = self._function(*args, **kwargs)
                 result = run_to_end(_awaited(result)) if inspect.isawaitable(result) else result
-            scores += self._signature.read(result, batch)
+            scores += self.signature.read(result, batch, kwargs)
         return scores
 
     async def score_early(self, samples: Sequence[Sample]) -> list[Score]:
@@ -72,11 +72,12 @@ class FunctionScorer(Scorer):
         return [score for scores in results for score in scores]
 
     def _batches(self, samples: Sequence[Sample]) -> list[Sequence[Sample]]:
-        return [[sample] for sample in samples] if self._signature.style == "verl" else [samples]
+        return [[sample] for sample in samples] if self.signature.style == "verl" else [samples]
 
     async def _within_limit(self, batch: Sequence[Sample]) -> list[Score]:
         try:
-            return self._signature.read(await self._call(*self._signature.call_for(batch)), batch)
+            args, kwargs = self.signature.call_for(batch)
+            return self.signature.read(await self._call(args, kwargs), batch, kwargs)
         except NoAnswer as reason:
             if len(batch) > 1:  # one sample must not cost the others their scores
                 return [score for (score,) in await asyncio.gather(*(self._within_limit([each]) for each in batch))]
@@ -89,7 +90,9 @@ class FunctionScorer(Scorer):
 
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._pool:
-            return await asyncio.wrap_future(self._pool.submit(args, kwargs))
+            result, notes = await asyncio.wrap_future(self._pool.submit(args, kwargs))
+            kwargs.update(notes)
+            return result
         while True:
             try:
                 return await await_users(lambda: self._awaited_in_time(args, kwargs), self._seconds)

@@ -179,6 +179,8 @@ class Reward:
 
 def note_score(last: Experience, label: str, score: Score) -> None:
     last.scores[label] = score.value
+    if score.extra:
+        last.info["extra"] = last.info.get("extra", {}) | score.extra
     last.metrics |= {f"reward/{label}/{key}": value for key, value in score.logs.items()}
     last.metrics |= {} if score.value is None or math.isnan(score.value) else {f"reward/{label}": score.value}
 

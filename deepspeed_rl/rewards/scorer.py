@@ -38,6 +38,7 @@ class Sample(NamedTuple):
 class Score(NamedTuple):
     value: float | None  # None: the reward does not apply. NaN: it should have, but gave no answer
     logs: dict[str, float]
+    extra: dict[str, Any] | None = None  # for samples.jsonl
 
 
 class RewardError(Exception):

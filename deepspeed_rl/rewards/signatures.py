@@ -13,11 +13,12 @@ from ..data.columns import value_at
 from ..errors import InputError, suggest, warn_once
 from ..experience import Task
 from ..model.vocabulary import Vocabulary
+from ..runtime.worker import NOTES, Notes
 from .replies import whole_reply
 from .scorer import BadScore, Sample, Score
 
 ANSWER_ALIASES = ("answer", "solution", "ground_truth", "label")
-TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "trajectories", "environments")
+TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "trajectories", "environments", *NOTES)
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -36,7 +37,7 @@ class Signature:
     def __init__(
         self, function: Callable[..., Any], name: str, extra: dict[str, Any], vocabulary: Vocabulary, max_steps: int
     ) -> None:
-        self.name, self._extra, self._vocabulary, self._max_steps = name, extra, vocabulary, max_steps
+        self.name, self._extra, self._vocabulary, self.max_steps = name, extra, vocabulary, max_steps
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self._names, self._required = [p.name for p in named], [p.name for p in named if p.default is p.empty]
@@ -97,8 +98,9 @@ class Signature:
                 for task, text in zip(tasks, texts, strict=True)
             ],
             "completion_ids": [list(sample.ids) for sample in samples],
-            "trainer_state": SimpleNamespace(global_step=samples[0].step, max_steps=self._max_steps),
+            "trainer_state": SimpleNamespace(global_step=samples[0].step, max_steps=self.max_steps),
         }
+        own |= {name: Notes() for name in NOTES}
         played = [sample.played for sample in samples if sample.played]
         if "trajectories" in self._names and "trajectories" not in columns:
             own["trajectories"] = [each.trajectory for each in played] or own["completions"]
@@ -108,9 +110,15 @@ class Signature:
             own["environments"] = [pickle.loads(each.environment) for each in played]
         return aliases | columns | own
 
-    def read(self, result: Any, samples: Sequence[Sample]) -> list[Score]:
+    def read(self, result: Any, samples: Sequence[Sample], kwargs: dict[str, Any]) -> list[Score]:
+        """`kwargs` are the call's, with what the function has logged."""
         if self.style != "verl":
-            return read_scores(result, samples, self.name)
+            metrics, columns = _numbers(kwargs.get("log_metric", {})), kwargs.get("log_extra", {})
+            scores = enumerate(read_scores(result, samples, self.name))
+            extras = [
+                {name: values[i] for name, values in columns.items() if i < len(values)} for i in range(len(samples))
+            ]
+            return [Score(score.value, score.logs | metrics, extras[i]) for i, score in scores]
         if isinstance(result, Mapping):
             logs = {key: value for key, value in result.items() if key != "score"}
             return [Score(as_number(result.get("score", result), samples[0], self.name), _numbers(logs))]

@@ -11,8 +11,9 @@ from ..checkpoint.store import Checkpoint
 from ..errors import InputError
 from ..model import lora
 from ..model.attention import stock_attention
-from ..model.compatibility import remember
+from ..model.compatibility import description_of, remember
 from ..model.loading import UserModel, load_model
+from ..model.policy import Policy
 from ..model.twin import replicate
 from ..output.logs import Metrics
 from ..output.samples import sample_rows
@@ -21,6 +22,8 @@ from ..runtime.memory import explaining
 from ..runtime.watch import Watch
 from ..training.callbacks import Callbacks, RunState
 from ..training.models import examine_aloud, with_adapter
+from ..training.step_data import BatchLimits
+from ..training.supervised import Demonstrations
 from .generation import launch_rewards, start_generation
 from .job import Job
 
@@ -51,13 +54,23 @@ def evaluate(job: Job, name: int | str | None, callbacks: Callbacks, watch: Watc
     launch_rewards(job, stack)
     with explaining("loading"):
         source = job.trained_model(checkpoint).model if checkpoint else job.start.source
-        holder, model = load_model(source, job.deepspeed.dtype, rl.strict_load, with_tower=bool(job.start.images))
+        holder, model = load_model(
+            source,
+            job.deepspeed.dtype,
+            rl.strict_load,
+            with_tower=bool(job.start.images),
+            quantized_on=job.start.quantized_on,
+        )
         if not checkpoint and rl.lora and rl.lora.adapter and not lora.adapted_modules(model):
             with_adapter(job.config, job.start, UserModel(holder, model))
         policy = replicate(model.to(job.start.device), stock_attention(model))
         remember(policy, examine_aloud(model, job.start, "this model", rl.rollout.engine))
         collector = start_generation(job, policy, rl.rollout, watch, stack)
     groups, state.metrics = collector.evaluate()
+    state.model = holder
+    if isinstance(collector, Demonstrations):
+        limits = BatchLimits(job.start.device, 1, job.memory_plan().token_budget)
+        state.metrics = collector.held_out_loss(Policy(policy, description_of(policy)), limits) | state.metrics
     callbacks.call("on_evaluation", state)
     if state.rank == 0:
         result = {"step": state.step, "weights": weights, "sampling": dataclasses.asdict(rl.eval_sampling)}

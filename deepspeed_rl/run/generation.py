@@ -21,6 +21,7 @@ from ..rollout.streaming import StreamingEngine
 from ..runtime import ranks
 from ..runtime.watch import Watch
 from ..training.collector import Collector
+from ..training.supervised import Demonstrations
 from ..workflows.runner import WorkflowRunner
 from .job import Job
 
@@ -65,4 +66,4 @@ def start_generation(job: Job, policy: Any, config: RolloutConfig, watch: Watch,
     else:
         runner = WorkflowRunner(server, **options)
     stack.callback(runner.close)
-    return Collector(rl, job.sources, server, runner, watch)
+    return (Demonstrations if rl.algorithm.name == "sft" else Collector)(rl, job.sources, server, runner, watch)

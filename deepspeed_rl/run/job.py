@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +15,15 @@ from ..config.settings import EvalSettings, Settings
 from ..data.images import ImageSupply
 from ..errors import InputError, suggest, warn_once
 from ..model.limits import ModelLimits
-from ..model.loading import StartingModel, UserModel, load_config, load_tokenizer
-from ..model.lora import adapter_fingerprint, adapter_hash, check_adapter
+from ..model.loading import TRUSTED, StartingModel, UserModel, load_config, load_tokenizer
+from ..model.lora import adapted_modules, adapter_fingerprint, adapter_hash, check_adapter, check_options
 from ..model.memory_plan import MemoryPlan
+from ..model.quantized import is_quantized
 from ..model.twin import language_model
 from ..model.vocabulary import Vocabulary
 from ..output.folder import RunFolder
 from ..plugins import api_key, integration, load_object
+from ..rewards.functions import FunctionScorer
 from ..rewards.reward import RewardContext, entries_of, name_of, scorers_of
 from ..rewards.scorer import Scorer
 from ..rollout.factory import engine_class
@@ -59,6 +62,8 @@ class Job:
     def checkpoints(self) -> Checkpoints:
         rl = self.config.rl
         metric = f"eval/reward/{rl.eval.pass_on or ''}".rstrip("/") if self.evaluates else "reward/mean"
+        if rl.algorithm.name == "sft" and self.evaluates and not self.scorers:
+            metric = "eval/loss"
         return Checkpoints(self.folder, rl.checkpoint.keep, rl.checkpoint.best or metric)
 
     def memory_plan(self, **options: Any) -> MemoryPlan:
@@ -113,6 +118,7 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
         raise InputError("rl.model is missing. Set it to a model's folder, or its name on the Hugging Face Hub.")
     if isinstance(model, str | os.PathLike):
         model = name = config.model_path(model)
+        (TRUSTED.add if rl.trust_remote_code else TRUSTED.discard)(name)
         model_config = load_config(name)
     else:
         model_config = language_model(model).config
@@ -126,10 +132,13 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
 
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", 1024)
     deepspeed = resolve_deepspeed(config, ranks.world_size(), device, hidden_size)
+    if is_packed := is_quantized(model_config) or bool(rl.quantization):
+        _check_quantization(rl, deepspeed, model, model_config)
     for key, companion in ("teacher", rl.algorithm.teacher), ("critic.model", rl.algorithm.critic.model):
         if companion:
             limits = _shared_limits(f"rl.algorithm.{key}", config.model_path(companion), limits, tokenizer)
     if rl.lora:
+        check_options(rl.lora.options)
         check_adapter(rl.lora.adapter and config.model_path(rl.lora.adapter))
 
     rewards = RewardContext(
@@ -140,6 +149,9 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
         objects, SourceContext(rl, config.folder, vocabulary, limits, rewards, _earlier(rl), images)
     )
     _check_pass_rule(rl.eval, sources)
+    if rl.epochs:
+        config = _with_steps_for_epochs(config, sources)
+        deepspeed = resolve_deepspeed(config, ranks.world_size(), device, hidden_size)
     tool_parser = load_object(rl.tool_parser, config.folder, "rl.tool_parser") if rl.tool_parser else None
     for source in (source for source in sources if getattr(source.workflow, "offers_tools", False)):
         call_reader(tokenizer, source.settings.data.chat_template_args.get("chat_template"), tool_parser)
@@ -147,8 +159,32 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
         api_key(each.api_key_env, each.base_url) if each.base_url else load_config(config.model_path(each.model))
     if rl.ray:
         integration("ray.runners").import_ray(rl.ray.address)
-    start = StartingModel(model, name, tokenizer, limits, device, images.for_the_run())
+    start = StartingModel(model, name, tokenizer, limits, device, images.for_the_run(), is_packed)
     return Job(config, start, vocabulary, deepspeed, algorithm, engine, sources, tool_parser)
+
+
+def _check_quantization(rl: Settings, deepspeed: DeepSpeedSettings, model: Any, model_config: Any) -> None:
+    is_object = not isinstance(model, str)
+    for is_wrong, message in (
+        (is_object and not is_quantized(model_config), "is loaded as such. Pass the model's name, or a quantized one"),
+        (not rl.lora and not (is_object and adapted_modules(model)), "learns only through an adapter. Set rl.lora"),
+        (deepspeed.stage == 3, "cannot be sharded. Use ZeRO stage 2"),
+        (rl.lora and rl.lora.merge, "would round a merged adapter away. Remove rl.lora.merge"),
+        (rl.rollout.engine == "vllm", "cannot be sent to vLLM. Remove rl.rollout.engine"),
+    ):
+        if is_wrong:
+            raise InputError(f"A model in 4 bits {message}.")
+
+
+def _with_steps_for_epochs(config: Config, sources: list[Source]) -> Config:
+    if any(source.stream or not source.table for source in sources):
+        raise InputError("rl.epochs needs rows that can be counted. Set rl.steps instead.")
+    rows = sum(len(source.table) - len(source.table.overlong) for source in sources if source.table)
+    steps = math.ceil((config.rl.epochs or 0) * rows / config.rl.prompts_per_step)
+    for scorer in scorers_of(source.reward for source in sources):
+        if isinstance(scorer, FunctionScorer):
+            scorer.signature.max_steps = steps
+    return dataclasses.replace(config, rl=dataclasses.replace(config.rl, steps=steps))
 
 
 def _shared_limits(key: str, name: str, ours: ModelLimits, tokenizer: Any) -> ModelLimits:

@@ -24,6 +24,7 @@ from ..training.callbacks import Callbacks, RunState
 from ..training.models import Models
 from ..training.step import Step
 from ..training.step_data import BatchLimits
+from ..training.supervised import Demonstrations
 from .generation import launch_rewards, start_generation
 from .job import Job
 from .summary import summary
@@ -68,7 +69,7 @@ class Loop:
     def __init__(self, job: Job, progress: Progress, callbacks: Callbacks, watch: Watch, stack: ExitStack) -> None:
         rl, folder, deepspeed, device = job.config.rl, job.folder, job.deepspeed, job.start.device
         self._job, self._rl, self._folder, self._callbacks, self._watch = job, rl, folder, callbacks, watch
-        self._stack, self._state = stack, RunState(dist.get_rank())
+        self._stack, self._state = stack, RunState(dist.get_rank(), rl.steps)
         self._history: list[Metrics] = []
         self._finished_for = 0  # the rl.steps of a run that has ended
         if rl.checkpoint.keep:
@@ -82,6 +83,7 @@ class Loop:
             rollout = plan.rollout(models.policy.description) if rl.memory_limit_gb else rl.rollout
             collector = start_generation(job, models.policy.engine, rollout, watch, stack)
             limits = BatchLimits(device, deepspeed.update_size, plan.token_budget, deepspeed.micro_batch_size)
+            self._state.model = models.user_model
             self._step = Step(collector, models, job.algorithm, limits, callbacks)
             self._users = UserState(callbacks.objects, job.sources, collector.runner, device)
             self._checkpointer = Checkpointer(rl, job.identity, job.checkpoints, self._step, watch)
@@ -99,6 +101,7 @@ class Loop:
     def run(self) -> list[Metrics]:
         """A resumed run begins with the end of its checkpoint's step, which a crash or a signal may have cut short."""
         state = self._state
+        self._callbacks.call("on_start", state)
         try:
             is_last = (state.step or self._job.evaluates) and self._conclude()
             first_step = state.step
@@ -118,6 +121,7 @@ class Loop:
             self._watch.has_stopped, saved = True, self._checkpointer.step
             status = "stopped"
             message = f"Stopped. The same command {f'resumes after step {saved}' if saved else 'starts again'}."
+        self._callbacks.call("on_end", state)
         if self._reporter:
             self._reporter.finish(status, message)
         return self._history
@@ -142,7 +146,7 @@ class Loop:
             self._user_state, is_last = self._users.snapshot(), self._is_last()
             is_due = self._job.evaluates and (is_last or state.step % self._rl.eval.every == 0)
             if is_due and "time/eval" not in state.metrics:
-                state.metrics |= self._step.collector.evaluate()[1]
+                self._evaluate()
                 self._callbacks.call("on_evaluation", state)
                 self._user_state, is_last, is_new = self._users.snapshot(), self._is_last(), True
             rows, start = [*self._history, state.metrics], ranks.now()
@@ -157,6 +161,17 @@ class Loop:
             self._history.append(state.metrics)
             if self._reporter:
                 self._reporter.log(state.metrics, is_new)
+
+    def _evaluate(self) -> None:
+        state, collector = self._state, self._step.collector
+        groups, metrics = collector.evaluate()
+        if isinstance(collector, Demonstrations):
+            metrics = collector.held_out_loss(self._step.models.policy.engine, self._step.limits) | metrics
+        state.metrics |= metrics
+        if state.rank == 0:
+            rows = sample_rows(groups[: self._rl.logged_groups], self._job.sources, self._job.vocabulary)
+            self._folder.eval_samples.rewind(state.step)
+            self._folder.eval_samples.append(state.step, rows)
 
     def _is_last(self) -> bool:
         return any(ranks.exchange([self._state.should_stop or self._state.step >= self._rl.steps]))

@@ -5,12 +5,15 @@ import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint.export import write_model
 from ..config.reading import Config, read_config
+from ..config.settings import LoraSettings
 from ..data.locate import Data
+from ..model.lora import block_of
 from ..runtime.watch import watching
 from ..training.callbacks import Callback, Callbacks
 from ..workflows.sources import UserObjects
@@ -41,8 +44,11 @@ class Trainer:
         env: Any = None,
         tools: Sequence[Callable[..., Any]] | None = None,
         callbacks: Sequence[Callback] = (),
+        lora: Any = None,
     ) -> None:
         config = config if isinstance(config, Config) else read_config(config)
+        if lora is not None:  # peft's LoraConfig
+            config = replace(config, rl=replace(config.rl, lora=LoraSettings(**block_of(lora))))
         self._job = prepare_job(config, model, tokenizer, UserObjects(data, eval_data, reward, workflow, env, tools))
         self._callbacks = Callbacks(callbacks)
 

@@ -14,6 +14,12 @@ from typing import Any
 from .signals import handling
 
 PR_SET_PDEATHSIG = 1
+NOTES = "log_metric", "log_extra"  # arguments that a reward writes to
+
+
+class Notes(dict[str, Any]):
+    def __call__(self, name: str, value: Any) -> None:
+        self[name] = value
 
 
 def _load(connection: Connection) -> Any:
@@ -28,7 +34,7 @@ def _load(connection: Connection) -> Any:
 
 
 def _serve(connection: Connection) -> None:
-    """Answers each message with (True, a result) or (False, a traceback)."""
+    """Answers each message with (True, (a result, its notes)) or (False, a traceback)."""
     try:
         function = _load(connection)
     except (Exception, SystemExit):
@@ -39,7 +45,8 @@ def _serve(connection: Connection) -> None:
         try:
             args, kwargs = pickle.loads(call)
             result = function(*args, **kwargs)
-            connection.send((True, asyncio.run(result) if inspect.iscoroutine(result) else result))
+            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            connection.send((True, (result, {name: kwargs[name] for name in NOTES if name in kwargs})))
         except (Exception, SystemExit):
             connection.send((False, traceback.format_exc()))
 

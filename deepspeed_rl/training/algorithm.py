@@ -41,6 +41,8 @@ class Algorithm:
         result = (result[rollouts.episode] if len(result) == episodes else result).detach().double()
         if self.settings.advantage != "teacher":
             result = result.masked_fill(rollouts.rewards.isnan()[rollouts.episode], 0)
+        if self.settings.teacher_weight:
+            result = result + self.settings.teacher_weight * ADVANTAGES["teacher"](rollouts)
         if not result.isfinite().all():
             raise InputError(f"The advantage {self.settings.advantage} gave a value that is not finite.")
         return result

@@ -6,12 +6,15 @@ from typing import Any
 
 from ..errors import InputError
 from ..experience import Experience
+from ..plugins import integration
 
 
 class RunState:
     """What a callback sees. `metrics` is the step's row of metrics.jsonl, so far."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, steps: int = 0) -> None:
+        self.steps = steps
+        self.model: Any = None  # the one that is trained; under ZeRO-3 its parameters are shards
         self.step, self.rank, self.should_stop = 0, rank, False
         self.metrics: dict[str, float] = {"step": 0}
 
@@ -26,6 +29,8 @@ class RunState:
 class Callback:
     """Define the methods that you need. They run on every rank."""
 
+    def on_start(self, state: RunState) -> None: ...
+
     def on_rollout(self, state: RunState, experiences: list[Experience]) -> None:
         """With all ranks' experiences, before the update."""
 
@@ -35,10 +40,16 @@ class Callback:
 
     def on_save(self, state: RunState, folder: Path) -> None: ...
 
+    def on_end(self, state: RunState) -> None: ...
+
 
 class Callbacks:
     def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self.objects, events = list(callbacks), [name for name in vars(Callback) if name.startswith("on_")]
+        self.objects = [
+            integration("trainer_callbacks").adapted(each) if hasattr(each, "on_train_begin") else each
+            for each in callbacks
+        ]
+        events = [name for name in vars(Callback) if name.startswith("on_")]
         for callback in self.objects:
             if isinstance(callback, type) or not any(hasattr(callback, event) for event in events):
                 raise InputError(f"A callback is an object with some of {', '.join(events)}; got {callback!r:.80}.")

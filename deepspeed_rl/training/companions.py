@@ -15,7 +15,7 @@ from .step_data import MicroBatch, StepData
 
 
 @torch.no_grad()
-def _for_each_action(engine: Any, data: StepData, replays: bool = False) -> Tensor:
+def for_each_action(engine: Any, data: StepData, replays: bool = False) -> Tensor:
     """A model's first result, on every rank."""
     results = data.on_device(torch.zeros(data.actions))
     for batch in data.pack(torch.ones(data.actions, dtype=torch.bool), engine.description, replays=replays):
@@ -29,11 +29,11 @@ def consult(models: Models, data: StepData, rollouts: Rollouts) -> tuple[Tensor 
     settings, reference, metrics = rollouts.settings, None, {}
     if settings.kl_coef:
         with models.reference() as engine:
-            reference = _for_each_action(engine, data)
+            reference = for_each_action(engine, data)
     if models.teacher or (reference is not None and settings.kl_in == "reward"):
-        old = rollouts.old_logprobs = _for_each_action(models.policy.engine, data, replays=True)
+        old = rollouts.old_logprobs = for_each_action(models.policy.engine, data, replays=True)
         if models.teacher:
-            rollouts.teacher_logprobs = _for_each_action(models.teacher, data)
+            rollouts.teacher_logprobs = for_each_action(models.teacher, data)
             metrics["kl/teacher"] = float((old - rollouts.teacher_logprobs).mean())
         if reference is not None and settings.kl_in == "reward":
             penalty = losses.kl(old, reference, settings)
@@ -41,7 +41,7 @@ def consult(models: Models, data: StepData, rollouts: Rollouts) -> tuple[Tensor 
             rollouts.rewards.index_add_(0, rollouts.episode, penalty, alpha=-settings.kl_coef)
             metrics["kl"] = float(penalty.mean())
     if models.critic:
-        rollouts.values = _for_each_action(models.critic.engine, data)
+        rollouts.values = for_each_action(models.critic.engine, data)
     return reference, metrics
 
 

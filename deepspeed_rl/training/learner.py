@@ -13,7 +13,7 @@ import torch.distributed as dist
 from deepspeed.runtime import lr_schedules
 from torch import Tensor
 
-from ..config.deepspeed_part import MONITOR_BLOCKS
+from ..config.deepspeed_part import MONITOR_BLOCKS, scheduler_named
 from ..errors import InputError
 from ..model.forward import checkpoint_layers, compile_layers, decoder_layers
 from ..model.policy import ActionModel
@@ -56,7 +56,7 @@ def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, ch
     scheduler = None
     if "scheduler" in config and not hasattr(lr_schedules, config["scheduler"]["type"]):
         block = config.pop("scheduler")  # torch's refuse ZeRO's wrapper; a function gets the optimizer inside it
-        scheduler = functools.partial(getattr(torch.optim.lr_scheduler, block["type"]), **block["params"])
+        scheduler = functools.partial(scheduler_named(block["type"]), **block["params"])
     parameters = trainable or None
     return deepspeed.initialize(model=module, model_parameters=parameters, lr_scheduler=scheduler, config=config)[0]
 

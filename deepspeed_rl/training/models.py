@@ -85,6 +85,10 @@ class Models:
         with nullcontext() if self._frozen else lora.as_reference(self.policy.engine.module.model):
             yield self._frozen or self.policy.engine
 
+    @property
+    def user_model(self) -> Any:
+        return self._user.holder
+
     def weights(self) -> str:
         return fingerprint(self._user.model)
 
@@ -112,7 +116,10 @@ class Models:
 
     def _load(self, source: Any, has_own_head: bool = False) -> UserModel:
         """Under ZeRO-3 the parameters stay mapped from their files, until `build_engine` shards them one by one."""
-        loaded = load_model(source, self._deepspeed.dtype, self._strict, has_own_head, bool(self._start.images))
+        packed_on = self._start.quantized_on if source is self._start.source else None
+        loaded = load_model(
+            source, self._deepspeed.dtype, self._strict, has_own_head, bool(self._start.images), packed_on
+        )
         if freezes_tower(self._rl, self._start, loaded.model):
             for parameter in tower_parameters(loaded.model):
                 parameter.requires_grad_(False)

@@ -48,6 +48,7 @@ class Step:
             metrics |= companions.train_critic(critic, data, rollouts, advantages, weights * has_signal)
         if settings.whiten:
             advantages = whiten(advantages, has_signal)
+        data.note_advantages(advantages)
         is_moved = is_counted & (advantages != 0)
         metrics |= {"groups/no_signal": 1 - data.groups_with(is_moved) / len(groups), "lr": policy.engine.get_lr()[0]}
 
@@ -71,5 +72,6 @@ class Step:
         self.collector.engine.sync_weights(state.step)
         end = ranks.now()
         state.metrics |= {"time/step": end - start, "time/rollout": collected - start, "time/train": end - collected}
-        state.metrics["rollout/tokens_per_s"] = data.actions / (collected - start)
+        if settings.name != "sft":
+            state.metrics["rollout/tokens_per_s"] = data.actions / (collected - start)
         return groups

@@ -127,6 +127,12 @@ class StepData:
         parts = [average_weights(self.episode[own], is_counted[own], average, max_new_tokens) for own in self.updates()]
         return torch.cat(parts)
 
+    def note_advantages(self, advantages: Tensor) -> None:
+        """Each sequence's mean, for the log of samples."""
+        sums = np.diff(np.concatenate(([0], advantages.numpy().cumsum()))[self.starts])
+        for experience, mean in zip(self.sequences, (sums / np.diff(self.starts).clip(1)).tolist(), strict=True):
+            experience.info["advantage"] = round(mean, 5) + 0.0
+
     def groups_with(self, is_wanted: Tensor) -> int:
         return len(self.groups[self.episode[is_wanted].unique_consecutive()].unique())
 

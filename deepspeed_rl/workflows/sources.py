@@ -11,10 +11,12 @@ from typing import Any
 from ..config.settings import Settings
 from ..config.tasks import DataSettings, EnvSettings, TaskSettings
 from ..data.columns import listed, plain_name
+from ..data.demonstrations import demonstration
 from ..data.files import PlacedRows
 from ..data.images import ImageSupply
 from ..data.locate import Data, header_names, read_rows
 from ..data.order import row_at
+from ..data.stream import RowStream
 from ..data.tasks import TaskTable
 from ..errors import InputError, warn_once
 from ..experience import Task
@@ -76,7 +78,8 @@ class Source:
             self.check_trainable()
         rl, split = context.rl, settings.data.eval_split
         train_key = f"{key}.data.train" if given.data is None else "data"
-        self.table = self._load(data, train_key, settings.data.train_split, "sampling")
+        self.stream: RowStream | None = None
+        self.table = self._load(data, train_key, settings.data.train_split, "sampling", self._streams(data))
         is_several = isinstance(eval_data, Mapping) and (given.eval_data is None or split not in eval_data)
         eval_key = f"{key}.data.eval" if given.eval_data is None else "eval_data"
         held_out = {
@@ -86,7 +89,7 @@ class Source:
         }
 
         tables = [table for table in (self.table, *held_out.values()) if table]
-        if tables and not self.reward_spec and needs_data and rl.algorithm.advantage != "teacher":
+        if tables and not self.reward_spec and needs_data and rl.algorithm.advantage not in ("teacher", "one"):
             self.reward_spec, why = _default_reward(tables[0], context.earlier.get(f"the rewards of {self.title}"))
             self.reward_note = f", chosen {why}"
         self.reward = Reward(self.reward_spec, context.rewards) if self.reward_spec else None
@@ -96,6 +99,11 @@ class Source:
         if isinstance(self.workflow, Environment) and self.workflow.settings.eval_episodes and not tables:
             sets[""] = [Task()] * self.workflow.settings.eval_episodes
         self.eval_sets = {name: list(map(self._equipped, tasks)) for name, tasks in sets.items()}
+        if rl.algorithm.name == "sft":
+            if self.workflow:
+                raise InputError(f'With "sft" nothing is played. Remove {key}.workflow, tools and env.')
+            for task in filter(None, (table.get(0) for table in tables)):
+                demonstration(task, context.vocabulary.tokenizer, context.limits.eos_ids, context.limits.context)
         self.too_long_to_evaluate = sum(len(table.overlong) for table in held_out.values())
 
     def check_trainable(self) -> None:
@@ -107,10 +115,19 @@ class Source:
         if not self.table:
             return self._equipped(Task())
         seed = derive_seed(self._context.rl.seed, self.name) if self.name else self._context.rl.seed
-        task = self.table.get(row_at(place, len(self.table), seed, self.settings.data.shuffle))
+        if self.stream:
+            task = self.stream.task_at(place)
+        else:
+            task = self.table.get(row_at(place, len(self.table), seed, self.settings.data.shuffle))
         if not task and self.settings.data.overlong == "refuse":  # the check at the start saw only the longest texts
             warn_once("Some prompts are too long. They are skipped, and tasks/too_long counts them.")
         return task and self._equipped(task)
+
+    def _streams(self, data: Any) -> bool:
+        earlier = self._context.earlier
+        began_otherwise = bool(earlier) and f"{self._key}.data.stream" not in earlier
+        is_endless = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__) and not began_otherwise
+        return is_endless if self.settings.data.stream is None else self.settings.data.stream
 
     def _data_for(self, env: Environment, data: Any, eval_data: Any) -> tuple[Any, Any]:
         if self.reward_spec and not env.takes_rewards:
@@ -161,7 +178,7 @@ class Source:
             environment.other_tools = list(map(Tool, tools))
         return environment
 
-    def _load(self, data: Data | None, key: str, split: str, sampling: str) -> TaskTable | None:
+    def _load(self, data: Data | None, key: str, split: str, sampling: str, streams: bool = False) -> TaskTable | None:
         if data is None:
             return None
         context, rl, settings = self._context, self._context.rl, self.settings.data
@@ -175,12 +192,20 @@ class Source:
             (longest, f"exceed data.max_prompt_tokens, {longest}. Raise it"),
         ]
         limit, why = min((limit, why) for limit, why in limits if limit is not None)
-        rows = read_rows(data, key, split, settings.subset, context.folder, header_names(settings))
-        if isinstance(self.workflow, Environment):
-            rows = _with_prompts(rows, settings)
         name = os.fspath(data) if isinstance(data, str | os.PathLike) else key
         tokenizer, vocab_size = context.vocabulary.tokenizer, context.limits.vocab_size
-        return TaskTable(rows, name, settings, tokenizer, vocab_size, limit, why, context.images, [context.folder])
+
+        def read() -> PlacedRows:
+            rows = read_rows(data, key, split, settings.subset, context.folder, header_names(settings))
+            return _with_prompts(rows, settings) if isinstance(self.workflow, Environment) else rows
+
+        def table_of(rows: PlacedRows) -> TaskTable:
+            return TaskTable(rows, name, settings, tokenizer, vocab_size, limit, why, context.images, [context.folder])
+
+        if not streams:
+            return table_of(read())
+        self.stream = RowStream(read, table_of)
+        return self.stream.first
 
     def _check_against_reward(self, table: TaskTable) -> None:
         columns = [name for name in table.columns if (name,) != table.prompt_path]

@@ -1,7 +1,9 @@
+import itertools
 import json
 from pathlib import Path
 
 import pytest
+import runs
 import tiny
 
 from deepspeed_rl import Trainer
@@ -169,3 +171,28 @@ def test_each_epoch_holds_every_row_once():
     assert all(sorted(epoch) == list(range(10)) for epoch in epochs) and epochs[0] != epochs[1]
     assert task_order(10, range(30), seed=1, shuffle=True) != order
     assert task_order(3, range(2, 6), seed=0, shuffle=False) == [2, 0, 1, 2]
+
+
+def test_a_stream_is_read_as_needed_and_resumes_in_its_place(config, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr("deepspeed_rl.data.stream.CHUNK", 4)
+
+    def endless():
+        for number in itertools.count():
+            assert number < 20
+            yield {"prompt": f"{number}="}
+
+    config["rl"] |= {"steps": 4, "checkpoint": {"every": 2}, "reward_workers": 0}
+    data = datasets.IterableDataset.from_generator(endless)
+    runs.crash(config, 4, data=data)
+    Trainer(config, data=data).train()
+    rows = tiny.read_lines(f"{config['rl']['output_dir']}/samples.jsonl")
+    assert [row["prompt"] for row in rows[::4]] == [f"{number}=" for number in range(12)]
+
+
+def test_a_streamed_file_starts_again_at_its_end(config, monkeypatch):
+    monkeypatch.setattr("deepspeed_rl.data.stream.CHUNK", 4)
+    config["rl"]["data"]["stream"] = True
+    Trainer(config).train()
+    rows = tiny.read_lines(f"{config['rl']['output_dir']}/samples.jsonl")
+    assert "".join(row["prompt"][0] for row in rows[::4]) == "012345601"

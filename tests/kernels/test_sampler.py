@@ -1,7 +1,7 @@
 import pytest
 import torch
 from tiny import DEVICE
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from deepspeed_rl.kernels import sampler
 
@@ -9,11 +9,11 @@ pytestmark = pytest.mark.kernel
 BOTH = pytest.mark.parametrize("sample", [sampler.sample_triton, sampler.sample_torch])
 
 
-def draw(sample, logits, temperature=1.0, top_k=-1, top_p=1.0, banned=(-1, -1), seed=None, position=7):
+def draw(sample, logits, temperature=1.0, top_k=-1, top_p=1.0, banned=(-1, -1), seed=None, position=7, min_p=0.0):
     rows = len(logits)
     seed = torch.arange(rows) * 0x1234567891 + 5 if seed is None else seed
     settings = [torch.as_tensor(x).expand(rows).contiguous() for x in (seed, position, temperature, top_k, top_p)]
-    inputs = (logits, *settings, torch.as_tensor(banned).expand(rows, -1))
+    inputs = (logits, *settings, torch.as_tensor(banned).expand(rows, -1), torch.full((rows,), min_p))
     return [x.cpu() for x in sample(*(x.to(DEVICE) for x in inputs))]
 
 
@@ -98,3 +98,11 @@ def test_the_filters_keep_the_same_tokens_wherever_the_best_lie(dtype, monkeypat
             for sample in (sampler.sample_triton, sampler.sample_torch)
         )
         torch.testing.assert_close(ours, reference, atol=2e-5, rtol=0)
+
+
+@BOTH
+def test_min_p_leaves_what_transformers_leaves(sample):
+    logits = torch.tensor([[1.0, -1, 0.4, 0, 1.5, -0.5, 0.7, -0.8, 0.2, 1.2]])
+    left = MinPLogitsWarper(0.5)(None, logits / 1.5)[0].isfinite()
+    tokens, _ = draw(sample, logits.expand(40, -1), temperature=1.5, min_p=0.5)
+    assert set(tokens.tolist()) == set(left.nonzero()[:, 0].tolist()) == {0, 4, 6, 9}

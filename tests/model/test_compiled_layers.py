@@ -66,7 +66,8 @@ def test_todays_layers_decode_without_a_break_and_once_for_all_sizes(compiler, k
         for samples in 9, 20:
             sampling = SamplingConfig(9, n_samples_per_prompt=samples)
             tiny.assert_plain_logprobs(model, rollout.generate(tiny.request(tiny.prompts(6, 9)), sampling))
-    assert compiler.frame_count == 2 and any("expert_product" in graph.code for graph in compiler.graphs)
+    prefill, decode = (graph.code for graph in compiler.graphs if "return" in graph.code)
+    assert "expert_product" in prefill and "expert_product" in decode
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])

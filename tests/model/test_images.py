@@ -211,7 +211,7 @@ def test_it_learns_what_only_the_image_tells(models, config, is_shuffled):
     model.lm_head.bias = torch.nn.Parameter(torch.zeros(280).index_fill(0, torch.tensor(letters), 9.0))
     model.lm_head.weight.data.zero_()  # it starts by guessing between the two
     config["optimizer"] = {"type": "AdamW", "params": {"lr": 1e-3}}
-    config["rl"] |= {"steps": 25, "prompts_per_step": 8, "reward": "exact_match", "data": {}, "logged_groups": 0}
+    config["rl"] |= {"steps": 50, "prompts_per_step": 8, "reward": "exact_match", "data": {}, "logged_groups": 0}
     config["rl"] |= {"sampling": {"max_new_tokens": 1, "n_samples_per_prompt": 8}, "checkpoint": {"keep": 0}}
     history = Trainer(config, model=model, tokenizer=processor, data=rows(200, 0), eval_data=rows(100, 1)).train()
     accuracy = history[-1]["eval/reward"]

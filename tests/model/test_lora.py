@@ -75,6 +75,8 @@ def test_bf16_base_weights_never_change_and_decoding_stays_in_one_graph(config, 
     ("lora", "message"),
     [
         ({"r": 0}, "above 0"),
+        ({"use_rs_lora": True}, "use_rslora"),
+        ({"init_lora_weights": "pissa"}, "would change the model"),
         ({"adapter": "/no/such"}, "rl.lora.adapter"),
         ({"target_modules": ["qq"]}, "does not suit"),
     ],
@@ -83,3 +85,19 @@ def test_bad_input(config, lora, message):
     config["rl"]["lora"] = lora
     with pytest.raises(InputError, match=message):
         Trainer(config).train()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_pefts_other_keys(config, tmp_path, tokenizer, stand_in_graphs, stage):
+    tiny.model("llama").save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    keys = {"use_rslora": True, "use_dora": stage == 2, "modules_to_save": ["lm_head", "norm"], "lora_alpha": 3}
+    config["zero_optimization"] |= {"stage": stage, "stage3_param_persistence_threshold": 0}
+    config["rl"] |= {"model": str(tmp_path / "model"), "lora": {"r": 2, "rank_pattern": {"q_proj": 3}} | keys}
+    config["rl"] |= {"algorithm": {"kl_coef": 0.5}, "rollout": {"compile": False}, "compile": False}
+    first, *_, last = Trainer(config).train()
+    assert first["kl"] == pytest.approx(0, abs=1e-7) and last["kl"] > 1e-6 and last["logprob_gap"] < 1e-4
+    torch.manual_seed(0)
+    start = peft.LoraConfig(r=2, target_modules="all-linear", rank_pattern={"q_proj": 3}, **keys)
+    expected = peft.get_peft_model(plain_grpo.load(tmp_path / "model"), start)
+    plain_rl.assert_run_matches(config, expected, with_adapter(config, final(config)))

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -264,3 +265,30 @@ def test_in_16_bits_a_wrong_model_is_told_from_rounding(tokenizer, dtype, factor
     model.__class__ = Sharpened
     assert build_rollout(RolloutConfig(), model, tokenizer).name == engine
     assert "fp32" not in caplog.text and "no cache" not in caplog.text
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_if_it_is_trusted(config, project, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(project / "model", tmp_path / "own")
+    (folder / "own_code.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own_code.OwnConfig", "AutoModelForCausalLM": "own_code.OwnModel"}
+    changes = {"model_type": "own", "auto_map": classes, "architectures": ["OwnModel"]}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    config["rl"]["model"] = str(folder)
+    with pytest.raises(InputError, match=r"set rl\.trust_remote_code"):
+        Trainer(config)
+    config["rl"]["trust_remote_code"] = True
+    assert Trainer(config).train()[-1]["logprob_gap"] < 1e-4
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/final", trust_remote_code=True)
+    assert type(saved).__name__ == "OwnModel"

@@ -42,6 +42,7 @@ def runs(project, tmp_path_factory):
         base = plain_grpo.load(model)
         adapter = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
         peft.get_peft_model(base, adapter).save_pretrained(folder / f"{kind} adapter")
+        config["optimizer"]["params"]["lr"] = 0.02  # a random adapter's gradient is large
         config["rl"]["lora"] = {"adapter": str(folder / f"{kind} adapter")}
     assert "back" not in train(2, *configs.values(), graphs=True).replace("back to its reference PyTorch", "")
     return configs

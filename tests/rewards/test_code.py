@@ -56,7 +56,8 @@ def test_memory_output_and_processes_are_bounded():
 
 
 def test_time_is_bounded_and_nothing_outlives_the_program():
-    program = "import os\nif not os.fork(): os.setsid(); os.execv('/bin/sleep', ['s', '987.25'])\nwhile 1: 0"
+    child = "os.setsid(); os.execv('/usr/bin/sleep', ['sleep', '987.25'])"
+    program = f"import os\nif not os.fork(): {child}\nwhile True: pass"
     assert Sandbox(seconds=0.5).run(program).limit == "it took more than 0.5 s"
     tiny.wait_until(lambda: not any("987.25" in (p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])))
 
@@ -85,7 +86,7 @@ FUNCTION, SCRIPT = "def add(a, b):\n    return a {} b", "a, b = map(int, input()
 HUMAN_EVAL = {"prompt": 'import math\ndef add(a, b):\n    """Adds."""\n', "entry_point": "add"}
 HUMAN_EVAL["test"] = "def check(f):\n    assert f(5, 0) == 5\n    assert f(1, 2) == 3"
 LAYOUTS = {
-    "MBPP": ({"test_list": ["assert add(1, 2) == three", "assert add(5, 0) == 5"], "test_setup_code": "three = 3"}, FUNCTION),
+    "MBPP": ({"test_list": ["assert add(1, 2) == c", "assert add(5, 0) == 5"], "test_setup_code": "c = 3"}, FUNCTION),
     "HumanEval": (HUMAN_EVAL, FUNCTION),
     "HumanEval, continued": (HUMAN_EVAL, "    return math.floor(a {} b)"),
     "APPS": ({"input_output": json.dumps(PAIRS)}, SCRIPT),

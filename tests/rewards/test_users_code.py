@@ -47,7 +47,7 @@ def reward(kind):
 
 if __name__ == "__main__":
     pool = WorkerPool(reward, "reward", 1, 60)
-    print([pool.submit((kind,), {}).result() for kind in ("fork", "spawn")])
+    print([pool.submit((kind,), {}).result()[0] for kind in ("fork", "spawn")])
 """
 
 
@@ -126,7 +126,7 @@ def test_threads_and_workers_get_the_ranks_gpu(scripted, monkeypatch):
         results = scripted().run_tasks([Task(workflow=in_a_thread), Task(workflow=in_the_loop)])
         assert [status.metric["reward"] for status, _ in results] == [2, 2]
         pool = WorkerPool(process_rewards.where, "where", 1, 60)
-        assert pool.submit(([""],), {}).result() == [65470]
+        assert pool.submit(([""],), {}).result()[0] == [65470]
         pool.close()
 
 

@@ -210,7 +210,7 @@ def test_a_prompt_is_prefilled_once_and_finished_rows_leave(tokenizer):
     batch = rollout.generate(tiny.request([[3] * 10, [4] * 20]), SamplingConfig(40, n_samples_per_prompt=8, seed=0))
     assert rollout.stats["prefill_tokens"] == 9 + 19
     assert sum(rows) == sum(map(len, tiny.responses(batch))) < 16 * len(rows)
-    assert not any(arena.backed for arena in rollout._cache._arenas)
+    assert not any(arena.backed for arena in rollout._cache._stores["slot"]._arenas)
 
 
 def test_graphs_are_captured_once_and_the_host_looks_once_a_burst(tokenizer, stand_in_graphs):
@@ -286,3 +286,10 @@ def test_layers_that_cannot_take_a_slice_of_a_product_stay_apart(tokenizer, capl
     model.model.layers[0].mlp.__class__ = Flattening
     tiny.assert_plain_logprobs(model, engine(model, tokenizer).generate(tiny.request(PROMPTS), SamplingConfig(4)))
     assert "decode one by one" in caplog.text
+
+
+@pytest.mark.parametrize("engine", ["hybrid_engine", "hf"])
+def test_a_min_p_of_one_is_greedy(engine):
+    rollout, request = build_rollout(RolloutConfig(engine), tiny.model()), tiny.request(tiny.prompts(3, 5))
+    narrowed, greedy = (rollout.generate(request, SamplingConfig(6, **x)) for x in ({"min_p": 1}, {"temperature": 0}))
+    assert tiny.responses(narrowed) == tiny.responses(greedy)

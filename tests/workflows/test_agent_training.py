@@ -115,7 +115,7 @@ def test_gem_trains_from_the_config_alone(config, chat_model, tmp_path, ranks):
         ({"env": {}}, "env.id is missing"),
         ({"env": {"id": f"{USER_CODE}:Digits", "template": "x"}}, "must contain {observation}"),
         ({"env": {"id": f"{USER_CODE}:Digits", "args": {"size": 1}}}, "env.args do not suit Digits"),
-        ({"env": {"id": f"{USER_CODE}:Digits"}, "data": {"train": "x"}}, "makes its own tasks"),
+        ({"env": {"id": f"{USER_CODE}:Digits"}, "data": {"train": "x"}}, "reset must take the row"),
         ({"env": {"id": f"{USER_CODE}:Digits"}, "workflow": f"{USER_CODE}:unruly"}, "both workflow and env"),
         ({"workflow": f"{USER_CODE}:unruly"}, "missing a required argument: 'log'"),
         ({"workflow": f"{USER_CODE}:os"}, "must be a class with run"),

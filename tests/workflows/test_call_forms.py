@@ -86,7 +86,7 @@ def test_a_call_comes_back_with_its_values_and_the_loop_is_one_sequence(scripted
             call_reader(tokenizer)
         return
     hermes = f"<tool_call>{tiny.json.dumps({'name': 'weather', 'arguments': ARGUMENTS})}</tool_call>"
-    plain = probes.rendered(tokenizer, [*probes.ASKED, {"role": "assistant", "content": "A!"}])
+    plain = probes.rendered(tokenizer, [*probes.ASKED, {"role": "assistant", "content": "A!"}, *probes.ASKED])
     written, end = own_turn(tokenizer) or (hermes, re.search(r"<[^<>]+>", plain.rpartition("A!")[2] + "<eos>")[0])
     if ("think" in name and written == hermes) or "r1_distill" in name:
         written = f"</think>{written}"

@@ -130,9 +130,12 @@ class VLLMRollout(StreamingEngine):
     def _admit(self, completion: Completion) -> None:
         sampling, name = completion.sampling, f"deepspeed_rl-{id(self)}-{next(self._counter)}"
         min_tokens = max(0, sampling.min_new_tokens - len(completion.generated_ids))
-        self._check_logprobs(sampling.temperature, bool(min_tokens or sampling.top_k > 0 or sampling.top_p < 1))
+        self._check_logprobs(
+            sampling.temperature, bool(min_tokens or sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p)
+        )
         parameters = self._vllm.SamplingParams(
             temperature=max(0.0, sampling.temperature), top_p=sampling.top_p, top_k=max(0, sampling.top_k),
+            **({"min_p": sampling.min_p} if sampling.min_p else {}),
             max_tokens=remaining(completion), min_tokens=min_tokens, logprobs=0, detokenize=False, ignore_eos=True,
             stop_token_ids=[token for token in sampling.eos_token_ids or () if token < self.limits.vocab_size],
             seed=derive_seed(sampling.seed or 0, length(completion)),  # a resumed request gets new random numbers
