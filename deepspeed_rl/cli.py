@@ -32,8 +32,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--export", nargs="?", const="last", metavar="CHECKPOINT",
         help="write the model of a step, 'last' or 'best' for from_pretrained",
     )  # fmt: skip
+    parser.add_argument("--ranks", type=int, help="with --dry-run: plan for so many ranks")
+    parser.add_argument("--gpu-gb", type=float, help="with --dry-run: plan for GPUs that have so many GiB free")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers pass it
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    if any(
+        size is not None and not (arguments.dry_run and 0 < size < 1e9) for size in (arguments.ranks, arguments.gpu_gb)
+    ):
+        parser.error("--ranks and --gpu-gb take a number above 0, and need --dry-run")
+    return arguments
 
 
 class _Printable(logging.Formatter):
@@ -47,6 +54,10 @@ def _run(arguments: argparse.Namespace, is_first_rank: bool) -> None:
     config = read_config(arguments.config, arguments.set)
     from .run.trainer import Trainer  # slow to import, so a bad config is reported first
 
+    if arguments.ranks or arguments.gpu_gb:
+        from .run.summary import dry_run_on
+
+        return print(printable(dry_run_on(config, arguments.ranks or 1, arguments.gpu_gb)))
     trainer = Trainer(config)
     if arguments.eval_only is not False:
         metrics = trainer.evaluate(arguments.eval_only)

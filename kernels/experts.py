@@ -61,8 +61,9 @@ def multiply_triton(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
 
 def multiply_torch(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     product = linear if x.is_cpu else F.linear
-    parts = zip(x.split(offsets.diff().tolist()), weight, strict=True)
-    return torch.cat([product(rows, matrix, None) for rows, matrix in parts if len(rows)])
+    *parts, rest = x.tensor_split(offsets[1:].tolist())
+    products = [product(rows, matrix, None) for rows, matrix in zip(parts, weight, strict=True) if len(rows)]
+    return torch.cat([*products, x.new_empty(len(rest), weight.shape[1])])
 
 
 def outer_products_triton(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
@@ -87,7 +88,10 @@ def uses_triton(x: Tensor) -> bool:
 
 @torch.library.custom_op("deepspeed_rl::expert_product", mutates_args=())
 def expert_product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    """x is [rows, K], and weight [experts, N, K] with any strides. Expert e has the rows from `offsets[e]` on."""
+    """x is [rows, K], and weight [experts, N, K] with any strides. Expert e has the rows from `offsets[e]` on.
+
+    The results of rows after the last offset are undefined.
+    """
     return (multiply_triton if uses_triton(x) else multiply_torch)(x, weight, offsets)
 
 

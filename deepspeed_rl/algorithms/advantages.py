@@ -10,7 +10,10 @@ from torch import Tensor
 
 @dataclass
 class Rollouts:
-    """A whole step, in float64 on the CPU. Actions lie episode after episode, in the order they were sampled."""
+    """Whole groups, in float64 on the CPU. Actions lie episode after episode, in the order they were sampled.
+
+    A user's function gets all groups of the step. Ours get those of one rank.
+    """
 
     settings: Any  # rl.algorithm
     rewards: Tensor  # [episodes], penalties included; NaN where no reward applies
@@ -72,21 +75,22 @@ def _teacher(r: Rollouts) -> Tensor:
     return r.teacher_logprobs - r.old_logprobs
 
 
-def whiten(advantages: Tensor, counts: Tensor) -> Tensor:
-    """Over the actions that count."""
-    return within_groups(advantages.masked_fill(~counts, torch.nan), torch.zeros_like(counts), _by_deviation)
+def whiten(advantages: Tensor, counts: Tensor, total: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:
+    """Over the actions that count. `total` sums over ranks."""
+    values = advantages[counts].double()
+    count = total(counts.sum())
+    mean = total(values.sum()) / count
+    deviation = (total((values - mean).square().sum()) / (count - 1)).sqrt()
+    is_spread = deviation > 1e-12 * mean.abs()  # otherwise it is rounding, which scaling would magnify
+    return torch.where(counts & is_spread, (advantages - mean) / (deviation + 1e-6), 0).to(advantages.dtype)
 
 
 def overlong_penalty(length: int, limit: int, buffer: int) -> float:
     return -max(0, length - (limit - buffer)) / buffer
 
 
-def _by_deviation(rewards: Tensor, epsilon: float = 1e-6) -> Tensor:
-    return 1 / (rewards.std() + epsilon)
-
-
 def _standardized(r: Rollouts) -> Tensor:
-    return _by_group(lambda rewards: _by_deviation(rewards, r.settings.std_epsilon))(r)
+    return _by_group(lambda rewards: 1 / (rewards.std() + r.settings.std_epsilon))(r)
 
 
 BY_GROUP = {

@@ -90,13 +90,11 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
     return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
 
 
-def average_weights(episode: Tensor, counts: Tensor, average: str, max_new_tokens: int) -> Tensor:
-    """For one update's actions, on all ranks. An episode in which no action counts is in no denominator."""
+def average_weights(
+    episode: Tensor, counts: Tensor, average: str, max_new_tokens: int, total: Callable[[Tensor], Tensor] = torch.clone
+) -> Tensor:
+    """For one update's actions. `total` sums over ranks. An episode in which no action counts is in no denominator."""
     lengths = torch.bincount(episode, counts.double()).double()
-    episodes = lengths.count_nonzero()
-    denominators = {
-        "token": lengths.sum(),
-        "sequence": episodes * lengths[episode],
-        "constant": episodes * max_new_tokens,
-    }
+    tokens, episodes = total(torch.stack((lengths.sum(), lengths.count_nonzero())))
+    denominators = {"token": tokens, "sequence": episodes * lengths[episode], "constant": episodes * max_new_tokens}
     return counts.double() / denominators[average].clamp(min=1)

@@ -1,6 +1,7 @@
 """From a checkpoint's weights, or the policy at the end, to a folder for `from_pretrained`."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..config.settings import Settings
 from ..errors import InputError
 from ..model import lora
 from ..model.loading import StartingModel, UserModel, as_user_model, fingerprint, load_model
-from ..model.saving import copy_to_cpu, save_model
+from ..model.saving import add_layers, copy_to_cpu, save_model
 from ..model.twin import language_model
 from ..output import files
 from ..output.folder import FINAL_MARK, RunFolder
@@ -52,13 +53,19 @@ def trained_model(
     return UserModel(holder, model)
 
 
-def write_model(rl: Settings, start: StartingModel, holder: Any, folder: Path) -> None:
-    """The folder appears whole or not at all. What the user has added to an earlier one, such as a card, stays."""
+def write_model(rl: Settings, start: StartingModel, parts: Iterable[Any], folder: Path) -> None:
+    """The folder appears whole or not at all. What the user has added to an earlier one, such as a card, stays.
+
+    `parts` has the model's holder, or what `oversized.in_parts` gives.
+    """
     is_merged = rl.lora and rl.lora.merge
     with files.writing(folder):
         shutil.rmtree(files.partial(folder), ignore_errors=True)
         original = None if start.is_object else start.source
-        save_model(lora.merge(holder) if is_merged else holder, start.tokenizer, files.partial(folder), original)
+        holders = map(lora.merge, parts) if is_merged else iter(parts)
+        save_model(next(holders), start.tokenizer, files.partial(folder), original)
+        for holder in holders:
+            add_layers(holder, files.partial(folder))
         if folder.is_dir():
             new = {path.name for path in files.partial(folder).iterdir()} - {"README.md"}
             ours = shutil.ignore_patterns(*new, "model*.safetensors*", "adapter_*", "config.json", FINAL_MARK)

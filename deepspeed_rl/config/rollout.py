@@ -20,9 +20,10 @@ class RolloutConfig:
     fp32_head: bool = setting(False, "keeps the logits in fp32")
     options: dict[str, Any] = setting(dict, "keyword arguments of the engine's class")
     routing_replay: bool = setting(False, "records the experts that the hybrid engine chooses, and trains with them")
+    tensor_parallel: int = setting(1, "so many ranks decode together, each on a slice of the weights; needs ZeRO-3")
 
     def __post_init__(self) -> None:
-        for name in "max_batch_size", "kv_cache_tokens", "prefill_tokens", "new_tokens_per_chunk":
+        for name in "max_batch_size", "kv_cache_tokens", "prefill_tokens", "new_tokens_per_chunk", "tensor_parallel":
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1; got {value}")
 

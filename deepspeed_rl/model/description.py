@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from . import zero
 from .experts import fused_experts
 from .forward import decoder_layers
+from .long_passes import feed_forwards
 from .mixers import Mixer
 from .routing import Router
 from .vision import Vision
@@ -26,6 +27,7 @@ class AttentionShape(NamedTuple):
     shares: str | None = None  # the module whose keys and values it reads
     latent: tuple[int, int] | None = None  # its rank and its whole size, if keys and values are expanded from one
     value_dim: int = 0
+    heads: int = 0  # of queries
 
     @property
     def cached(self) -> int:
@@ -43,6 +45,7 @@ class Layer(NamedTuple):
     mixers: dict[str, Mixer]
     routers: dict[str, Router]  # by the experts that each chooses for
     obstacle: str | None = None  # what it does that our attention cannot
+    untiled: int = 0  # the activations outside its feed-forwards
 
 
 class ModelDescription(NamedTuple):
@@ -105,7 +108,16 @@ def describe(model: PreTrainedModel) -> ModelDescription:
     linears = [module for module in model.modules() if isinstance(module, nn.Linear) and module is not head]
     modules = {f"{path}.{i}": layer for i, layer in enumerate(stack)} or {"": model}
     layers = [
-        Layer(name, _cached(each, width), _activations(each, width), {}, {}, {}) for name, each in modules.items()
+        Layer(
+            name,
+            _cached(each, width),
+            _activations(each, width),
+            {},
+            {},
+            {},
+            untiled=_activations(each, width, feed_forwards(each)),
+        )
+        for name, each in modules.items()
     ]
     vocabulary, weights = model.config.get_text_config().vocab_size, _count(model.parameters())
     trained = _count(parameter for parameter in model.parameters() if parameter.requires_grad)
@@ -136,10 +148,12 @@ def _cached(layer: nn.Module, width: int) -> int:
     return 0
 
 
-def _activations(layer: nn.Module, width: int) -> int:
+def _activations(layer: nn.Module, width: int, without: Iterable[nn.Module] = ()) -> int:
     """Each product's input and output, each norm's input, and the widest of them once more."""
     top_k = max(vars(module).get("top_k") or 1 for module in layer.modules())  # a router's
-    matrices = _matrices(layer).items()
+    skipped = {parameter for module in without for parameter in module.parameters()}
+    kept = {name for name, parameter in layer.named_parameters() if parameter not in skipped}
+    matrices = [(name, shape) for name, shape in _matrices(layer).items() if name in kept]
     sides = [side * top_k if ".experts." in name else side for name, shape in matrices for side in shape[-2:]]
     norms = sum(type(child).__name__.endswith("Norm") for child in layer.children())
     return sum(sides) + max(1, 2 * norms - 3) * width + max(sides, default=0)

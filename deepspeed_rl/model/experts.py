@@ -26,8 +26,13 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     *adapters, base = _wrappers(module)
     if module.is_recorded:
         module.chosen = top_k_index
-    experts, order = top_k_index.flatten().sort(stable=True)
-    offsets = torch.searchsorted(experts, torch.arange(base.down_proj.shape[0] + 1, device=experts.device))
+    count, share = base.down_proj.shape[0], getattr(module, "share", None)  # see `split.py`
+    own = slice(share.member * count, (share.member + 1) * count) if share else slice(0, count)
+    # The other ranks' experts come last, and their rows are never computed.
+    numbers = (top_k_index - own.start) % share.whole if share else top_k_index
+    experts, order = numbers.flatten().sort(stable=True)
+    offsets = torch.searchsorted(experts, torch.arange(count + 1, device=experts.device))
+    experts = experts.clamp(max=count - 1)
 
     def project(x: Tensor, name: str) -> Tensor:
         weight = getattr(base, name)
@@ -35,7 +40,7 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
         for wrapper in adapters:
             if wrapper.parameter_name == name:
                 for first, second, scale in _factors(wrapper, base.is_transposed):
-                    y = y + expert_product(expert_product(x, first, offsets), second, offsets) * scale
+                    y = y + expert_product(expert_product(x, first[own], offsets), second[own], offsets) * scale
         return y + getattr(base, f"{name}_bias").index_select(0, experts) if base.has_bias else y
 
     x = hidden_states.index_select(0, order // top_k_index.shape[1])
@@ -45,6 +50,9 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
         x = base._apply_post_expert_norm(x, experts)
     unsorted = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=order.device))
     x = x.index_select(0, unsorted).view(*top_k_index.shape, -1)
+    if share:
+        x = torch.where(numbers[..., None] < count, x * top_k_weights[..., None], 0)
+        return module.summed(x.sum(1).to(hidden_states.dtype))
     return (x * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 

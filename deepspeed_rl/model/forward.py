@@ -72,12 +72,19 @@ def _linear_forward(module: nn.Linear, x: Tensor) -> Tensor:
     return linear(x, module.weight, module.bias)
 
 
+class _Fp32Head(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return head_logits(input, self.weight, self.bias, in_fp32=True)
+
+
 def use_fp32_head(model: PreTrainedModel) -> None:
     """For a replica. Rounding the logits to 16 bits is the largest error in a log-probability."""
     head = model.get_output_embeddings()
-    if type(head) is not nn.Linear:
+    if type(head) is nn.Linear:
+        vars(head).pop("forward", None)
+        head.__class__ = _Fp32Head
+    elif not isinstance(head, _Fp32Head):
         raise InputError("fp32_head needs a model whose head is a plain linear layer. Turn it off.")
-    vars(head)["forward"] = lambda hidden: head_logits(hidden, head.weight, head.bias, in_fp32=True)
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:

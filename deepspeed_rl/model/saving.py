@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from transformers.utils import cached_file
 
 from ..errors import first_line, warn_once
 from .attention import stock_attention
+from .forward import decoder_layers
 from .loading import UserModel
 from .twin import Twin, language_model, replicate
 
@@ -85,19 +87,34 @@ def _never_loaded(model: PreTrainedModel, source: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def add_layers(part: PreTrainedModel, folder: Path) -> None:
+    """To a saved model that lacks them."""
+    own = {parameter for layer in decoder_layers(part) for parameter in layer.state_dict(keep_vars=True).values()}
+    weights = {name: each.data for name, each in part.state_dict(keep_vars=True).items() if each in own}
+    part.generation_config = type(part.generation_config)()
+    with tempfile.TemporaryDirectory(dir=folder) as apart:
+        part.save_pretrained(apart, state_dict=weights)
+        for path in Path(apart).glob("*.safetensors"):
+            path.rename(folder / f"model-layers-{len(list(folder.glob('*.safetensors'))):05}.safetensors")
+    _write_index(folder)
+
+
 def _add_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
-    if not tensors:
-        return
+    if tensors:
+        places = _write_index(folder)
+        added = {name: tensor for name, tensor in tensors.items() if name not in places}
+        save_file(added, folder / "model-untrained.safetensors", {"format": "pt"})
+        _write_index(folder)
+
+
+def _write_index(folder: Path) -> dict[str, str]:
+    """Returns each tensor's file."""
     if (single := folder / "model.safetensors").exists():  # it would hide an index
         single.rename(folder / "model-00001-of-00001.safetensors")
-    places: dict[str, str] = {}
-    for path in folder.glob("model-*.safetensors"):
+    paths, places = sorted(folder.glob("model-*.safetensors")), dict[str, str]()
+    for path in paths:
         with safe_open(path, "pt") as file:
             places |= dict.fromkeys(file.keys(), path.name)
-    added = {name: tensor for name, tensor in tensors.items() if name not in places}
-    save_file(added, folder / "model-untrained.safetensors", {"format": "pt"})
-    index = {
-        "metadata": {"total_size": sum(path.stat().st_size for path in folder.glob("model-*.safetensors"))},
-        "weight_map": places | dict.fromkeys(added, "model-untrained.safetensors"),
-    }
+    index = {"metadata": {"total_size": sum(path.stat().st_size for path in paths)}, "weight_map": places}
     (folder / INDEX).write_text(json.dumps(index, indent=2))
+    return places

@@ -78,7 +78,9 @@ class _Trace(TorchFunctionMode):
             self._latent = *result, (parts[0].shape[3], parts[0].shape[3] + parts[1].shape[3])
         return result
 
-    def attend(self, module: nn.Module, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> None:
+    def attend(
+        self, module: nn.Module, heads: int, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
+    ) -> None:
         name, window = self._names[module], options.get("sliding_window") or 0
         obstacles = [f"its attention uses {what}" for key, what in _UNHANDLED.items() if options.get(key) is not None]
         if mask is not None or not getattr(module, "is_causal", True):
@@ -92,11 +94,13 @@ class _Trace(TorchFunctionMode):
         same = (other for other, (keys, values) in self._keys.items() if k is keys and v is values)
         shares = next((other for other in same if self.attention[other].window == window and not latent), None)
         self._keys[name] = k, v
-        self.attention[name] = AttentionShape(k.shape[1], k.shape[3], v.dtype, window, shares, latent, v.shape[3])
+        self.attention[name] = AttentionShape(
+            k.shape[1], k.shape[3], v.dtype, window, shares, latent, v.shape[3], heads
+        )
 
 
 def _probe(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
-    module.trace.attend(module, k, v, attention_mask, options)
+    module.trace.attend(module, q.shape[1], k, v, attention_mask, options)
     return v.new_zeros(1, q.shape[2], q.shape[1], v.shape[3]), None
 
 

@@ -2,9 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -72,17 +72,31 @@ def _addresses(model: nn.Module) -> list[tuple[int, torch.dtype]]:
     return [(t.data_ptr(), t.dtype) for t in itertools.chain(map(zero.stored, model.parameters()), model.buffers())]
 
 
+class Cut(NamedTuple):
+    """A slice of a weight."""
+
+    dim: int
+    start: int
+    size: int
+
+    def of(self, weight: Tensor) -> Tensor:
+        return weight.narrow(*self)
+
+    def shape(self, whole: torch.Size) -> torch.Size:
+        return torch.Size(self.size if dim == self.dim else size for dim, size in enumerate(whole))
+
+
 class Twin:
     """Sharded or offloaded weights are gathered into a buffer whose address never changes; others are not copied.
 
-    `model` may be used only between `gather` and `release`.
+    Of a weight in `cuts` it has only that slice. `model` may be used only between `gather` and `release`.
     """
 
-    def __init__(self, source: PreTrainedModel, attention: str) -> None:
+    def __init__(self, source: PreTrainedModel, attention: str, cuts: Mapping[Tensor, Cut] | None = None) -> None:
         self.source, self._built_on = source, _addresses(source)
-        self.device = source.device
+        self.device, self._cuts = source.device, cuts or {}
         matrices_first = sorted(source.parameters(), key=lambda p: len(zero.shape(p)) < 2)  # so that they can merge
-        sizes = {p: n * p.element_size() for p in matrices_first if (n := zero.gathered_numel(p, self.device))}
+        sizes = {p: n * p.element_size() for p in matrices_first if (n := self._numel(p))}
         offsets = list(itertools.accumulate((size + -size % ALIGNMENT for size in sizes.values()), initial=0))
         self.arena = Arena(offsets[-1], self.device) if sizes else None
         self._buffers = {
@@ -90,7 +104,15 @@ class Twin:
             for (p, size), offset in zip(sizes.items(), offsets, strict=False)
             if self.arena
         }
-        self.model: PreTrainedModel = replicate(source, attention, lambda p: zero.whole(p, self._buffers.get(p)))
+        self.model: PreTrainedModel = replicate(source, attention, self._view)
+
+    def _numel(self, parameter: Tensor) -> int:
+        cut = self._cuts.get(parameter)
+        return cut.shape(zero.shape(parameter)).numel() if cut else zero.gathered_numel(parameter, self.device)
+
+    def _view(self, parameter: Tensor) -> Tensor:
+        buffer, cut = self._buffers.get(parameter), self._cuts.get(parameter)
+        return self._buffers[parameter].view(cut.shape(zero.shape(parameter))) if cut else zero.whole(parameter, buffer)
 
     def is_stale(self) -> bool:
         """Whether the source's weights have moved, as they do in `deepspeed.initialize` and `model.to`."""
@@ -100,8 +122,11 @@ class Twin:
         """Under ZeRO-3, all ranks must call this together."""
         if self.arena:
             self.arena.back(len(self.arena.bytes))
-        for parameter, buffer in self._buffers.items():
-            zero.gather(parameter, buffer)
+        for parameter, shards in zero.gather(list(self._buffers), self.device):
+            if cut := self._cuts.get(parameter):
+                self._view(parameter).copy_(cut.of(zero.joined(parameter, shards)))
+            else:
+                self._buffers[parameter].view_as(shards).copy_(shards)
 
     def release(self) -> None:
         if self.arena:

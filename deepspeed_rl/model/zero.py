@@ -1,6 +1,7 @@
 """ZeRO's shards and switches, through DeepSpeed's private attributes."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,20 +10,28 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+BUCKET_BYTES = 1 << 30  # of whole weights in one collective; a larger weight goes alone
+FEWEST_BUCKETS = 8
+
+
+def _shard_of(parameter: Any) -> Tensor | None:
+    return getattr(parameter, "ds_tensor", getattr(parameter, "own_shard", None))
+
 
 def is_sharded(parameter: Tensor) -> bool:
-    return getattr(parameter, "ds_tensor", None) is not None
+    return _shard_of(parameter) is not None
 
 
 def shape(parameter: Any) -> torch.Size:
     """Of the whole weight."""
     packed = getattr(parameter, "quant_state", None)
-    return parameter.ds_shape if is_sharded(parameter) else (packed or parameter).shape
+    return getattr(parameter, "ds_shape", (packed or parameter).shape)
 
 
 def stored(parameter: Any) -> Tensor:
-    """What this rank keeps of a parameter: its ZeRO-3 shard, or all of it."""
-    return parameter.ds_tensor.data if is_sharded(parameter) else parameter.data
+    """What this rank keeps of a parameter: its shard, or all of it."""
+    shard = _shard_of(parameter)
+    return (parameter if shard is None else shard).data
 
 
 def gathered_numel(parameter: Any, device: torch.device) -> int:
@@ -42,13 +51,53 @@ def whole(parameter: Any, buffer: Tensor | None) -> Tensor:
     return (stored(parameter) if buffer is None else buffer)[: parameter.ds_numel].view(parameter.ds_shape)
 
 
-def gather(parameter: Any, buffer: Tensor) -> None:
-    """A collective. It reads the shards directly, so DeepSpeed's prefetching and hooks never notice."""
-    shard = stored(parameter)
-    if shard.numel() == buffer.numel():
-        buffer.copy_(shard, non_blocking=True)
-    else:
-        dist.all_gather_into_tensor(buffer, shard.to(buffer.device, non_blocking=True), parameter.ds_process_group)
+def gather(parameters: Sequence[Any], device: torch.device) -> Iterator[tuple[Any, Tensor]]:
+    """Each parameter with all ranks' shards of it, [ranks, size], which are valid until the next is asked for.
+
+    All ranks go through it together. It reads the shards directly, so DeepSpeed's prefetching and hooks never notice.
+    """
+    limit = min(BUCKET_BYTES, sum(shape(p).numel() * p.element_size() for p in parameters) // FEWEST_BUCKETS)
+    for (_, group), alike in itertools.groupby(parameters, lambda p: (p.dtype, getattr(p, "ds_process_group", None))):
+        ranks = dist.get_world_size(group)
+        for bucket in _buckets(alike, limit // ranks):
+            shards = [stored(p).to(device, non_blocking=True) for p in bucket]
+            every = own = torch.cat(shards)
+            if ranks > 1:
+                dist.all_gather_into_tensor(every := own.new_empty(ranks * len(own)), own, group)
+            yield from zip(bucket, every.view(ranks, -1).split(list(map(len, shards)), 1), strict=True)
+
+
+def _buckets(parameters: Iterable[Any], limit: int) -> Iterator[list[Any]]:
+    bucket, size = list[Any](), 0
+    for parameter in parameters:
+        if bucket and size + stored(parameter).nbytes > limit:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(parameter)
+        size += stored(parameter).nbytes
+    yield bucket
+
+
+def joined(parameter: Any, shards: Tensor) -> Tensor:
+    """The whole weight from what `gather` gives."""
+    return shards.flatten()[: shape(parameter).numel()].view(shape(parameter))
+
+
+def fetch(parameter: Any, device: torch.device) -> Tensor:
+    """One whole weight. If it is sharded, all ranks must ask together."""
+    if not is_sharded(parameter):
+        return parameter.data.to(device)
+    return joined(*next(gather([parameter], device)))
+
+
+def hollow(parameter: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
+    """Keeps this rank's shard, as ZeRO-3 will later. Its shape stays, without memory, and whoever reads it gets NaN."""
+    ranks, flat = dist.get_world_size(), parameter.data.flatten()
+    size = -(-len(flat) // ranks)
+    own = flat[dist.get_rank() * size :][:size]
+    result = nn.Parameter(torch.full((), torch.nan, dtype=dtype).expand(parameter.shape), parameter.requires_grad)
+    vars(result).update(vars(parameter), own_shard=F.pad(own.to(dtype, copy=True), (0, size - len(own))))
+    return result
 
 
 def shard(module: nn.Module, config: dict[str, Any]) -> None:
@@ -57,7 +106,9 @@ def shard(module: nn.Module, config: dict[str, Any]) -> None:
 
     first: Any = None
     for parameter in module.parameters():
-        parameter.data = parameter.data.to(deepspeed.get_accelerator().current_device_name(), copy=True)
+        device = torch.device(deepspeed.get_accelerator().current_device_name())
+        parameter.data = fetch(parameter, device) if is_sharded(parameter) else parameter.data.to(device, copy=True)
+        vars(parameter).pop("own_shard", None)
         if first is None:
             first, group = parameter, deepspeed.utils.groups._get_zero_param_intra_parallel_group()  # hpZ's, made once
             is_wanted = config["zero_optimization"].get("zero_hpz_partition_size", 1) > 1

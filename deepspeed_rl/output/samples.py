@@ -4,7 +4,7 @@ import base64
 import io
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..data.images import MARKER, has_images
@@ -45,9 +45,11 @@ def _thumbnail(picture: Picture) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def sample_rows(groups: Sequence[Group], sources: Sequence[Source], vocabulary: Vocabulary) -> Iterator[Any]:
-    """One row a sequence."""
-    for place, group in enumerate(groups):
+def sample_rows(
+    groups: Iterable[tuple[int, Group]], sources: Sequence[Source], vocabulary: Vocabulary
+) -> Iterator[Any]:
+    """One row a sequence. Each group comes with its place."""
+    for place, group in groups:
         task, source = group.task, sources[group.source]
         for e in itertools.chain(*group.episodes):
             row: dict[str, Any] = {"task": place, "run": e.id.run}

@@ -13,6 +13,7 @@ from ..plugins import load_object
 from .base import RolloutEngine, adopt
 from .engines.hf import HFRollout
 from .engines.hybrid import HybridEngineRollout
+from .engines.split import SplitRollout
 from .engines.stub import StubRollout
 from .engines.vllm import VLLMRollout
 
@@ -28,6 +29,8 @@ def engine_class(config: RolloutConfig, folder: Path) -> Any:
             f"Unknown rollout engine {config.engine!r}. {suggest(config.engine, ENGINES)} "
             "Your own is written 'file.py:Class'."
         )
+    if config.tensor_parallel > 1 and config.engine != HybridEngineRollout.name:
+        raise InputError("rollout.tensor_parallel is for the hybrid engine. Remove rollout.engine.")
     kind = ENGINES.get(config.engine) or load_object(config.engine, folder, "rollout.engine")
     if not isinstance(kind, type) or not all(hasattr(kind, name) for name in RolloutEngine.__abstractmethods__):
         raise InputError(f"rollout.engine: {config.engine} must be a subclass of RolloutEngine.")
@@ -55,6 +58,8 @@ def build_rollout(rollout_cfg: RolloutConfig, student_engine: Any = None, tokeni
         options = {}
     config = replace(config, options=config.options | options)
     kind = engine_class(config, Path())
+    if config.tensor_parallel > 1:
+        return SplitRollout(student_engine, tokenizer, config)
     try:
         return kind(student_engine, tokenizer, config, **config.options)
     except UnsupportedModel as reason:

@@ -57,13 +57,16 @@ class Scheduler:
         self.places = PlacePool(places) if places else None
         self.waiting, self.running, self.pool = OrderedDict.fromkeys(waiting), {}, SlotPool(capacity)
 
-    def add(self, completion: Completion) -> None:
+    def check(self, completion: Completion) -> None:
         needed = _slots_for(completion, remaining(completion))
         if needed > self.pool.capacity:
             raise ValueError(
                 f"the request needs {needed} tokens of KV cache, and the cache holds {self.pool.capacity}. "
                 "Raise kv_cache_tokens or lower max_new_tokens"
             )
+
+    def add(self, completion: Completion) -> None:
+        self.check(completion)
         self.waiting[completion] = None
 
     def remove(self, completion: Completion) -> None:

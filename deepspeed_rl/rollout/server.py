@@ -109,11 +109,15 @@ class EngineServer:
         try:
             with self.awake():
                 while not until():
-                    self._read_inbox(wait=not any(server._open for server in self._family))
+                    self._read_inbox(wait=not any(server.engine.is_busy for server in self._family))
                     for server in self._family:
-                        server._step()
+                        server._hand_out(server.engine.step())
         finally:
             self._owner.release()
+
+    def wind_down(self) -> None:
+        for ended in self.engine.wind_down():
+            self._hand_out(ended)
 
     def _post(self, future: "Future[Any]", work: Callable[[], None]) -> None:
         def guarded() -> None:
@@ -134,8 +138,7 @@ class EngineServer:
             work()
             wait = False
 
-    def _step(self) -> None:
-        ended = self.engine.step()
+    def _hand_out(self, ended: list[Completion]) -> None:
         for completion, (watcher, seen) in self._watchers.items():
             if len(completion.generated_ids) > seen:
                 self._watchers[completion] = watcher, len(completion.generated_ids)

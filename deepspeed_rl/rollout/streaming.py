@@ -130,6 +130,14 @@ class StreamingEngine(RolloutEngine):
             raise
         return self._ended
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open)
+
+    def wind_down(self) -> Iterator[list[Completion]]:
+        """Before the caller turns to other collectives: the steps that ranks which decode with this one still need."""
+        return iter(())
+
     def step_soon(self) -> "asyncio.Future[list[Completion] | Exception]":
         """One `step` for all who ask, once the event loop's other tasks have had their turn."""
         loop = asyncio.get_running_loop()

@@ -4,25 +4,24 @@ import dataclasses
 import logging
 import math
 from contextlib import ExitStack
+from typing import Any
 
 import torch.distributed as dist
 
 from ..checkpoint.store import Checkpoint
 from ..errors import InputError
 from ..model import lora
-from ..model.attention import stock_attention
-from ..model.compatibility import description_of, remember
 from ..model.loading import UserModel, load_model
 from ..model.policy import Policy
-from ..model.twin import replicate
 from ..output.logs import Metrics
 from ..output.samples import sample_rows
 from ..runtime import ranks
 from ..runtime.memory import explaining
 from ..runtime.watch import Watch
 from ..training.callbacks import Callbacks, RunState
-from ..training.models import examine_aloud, with_adapter
-from ..training.step_data import BatchLimits
+from ..training.dispatch import BatchLimits
+from ..training.learner import build_engine
+from ..training.models import examine_aloud, is_oversized, loading, with_adapter
 from ..training.supervised import Demonstrations
 from .generation import launch_rewards, start_generation
 from .job import Job
@@ -54,28 +53,32 @@ def evaluate(job: Job, name: int | str | None, callbacks: Callbacks, watch: Watc
     launch_rewards(job, stack)
     with explaining("loading"):
         source = job.trained_model(checkpoint).model if checkpoint else job.start.source
-        holder, model = load_model(
-            source,
-            job.deepspeed.dtype,
-            rl.strict_load,
-            with_tower=bool(job.start.images),
-            quantized_on=job.start.quantized_on,
-        )
+        dtype, start = job.deepspeed.dtype, job.start
+        with loading(rl, start, dtype):
+            holder, model = load_model(
+                source, dtype, rl.strict_load, with_tower=bool(start.images), quantized_on=start.quantized_on
+            )
         if not checkpoint and rl.lora and rl.lora.adapter and not lora.adapted_modules(model):
-            with_adapter(job.config, job.start, UserModel(holder, model))
-        policy = replicate(model.to(job.start.device), stock_attention(model))
-        remember(policy, examine_aloud(model, job.start, "this model", rl.rollout.engine))
-        collector = start_generation(job, policy, rl.rollout, watch, stack)
+            with_adapter(job.config, start, UserModel(holder, model))
+        rollout = rl.rollout if is_oversized(rl, start) else dataclasses.replace(rl.rollout, tensor_parallel=1)
+        for tensor in model.buffers():
+            tensor.data = tensor.data.to(start.device)
+        model = model.to(start.device) if rollout.tensor_parallel == 1 else model.requires_grad_(False)
+        description = examine_aloud(model, start, "this model", rollout.engine)
+        policy: Any = Policy(model, description)
+        if rollout.tensor_parallel > 1:
+            policy = build_engine(policy, job.deepspeed.config, compiled=False)
+        collector = start_generation(job, policy, rollout, watch, stack)
     groups, state.metrics = collector.evaluate()
     state.model = holder
     if isinstance(collector, Demonstrations):
         limits = BatchLimits(job.start.device, 1, job.memory_plan().token_budget)
-        state.metrics = collector.held_out_loss(Policy(policy, description_of(policy)), limits) | state.metrics
+        state.metrics = collector.held_out_loss(policy, limits) | state.metrics
     callbacks.call("on_evaluation", state)
     if state.rank == 0:
         result = {"step": state.step, "weights": weights, "sampling": dataclasses.asdict(rl.eval_sampling)}
         result |= {"pass_reward": rl.eval.pass_reward, "pass_on": rl.eval.pass_on}
         metrics = {key: value if math.isfinite(value) else None for key, value in state.metrics.items()}
-        place = folder.log_evaluation(result | metrics, sample_rows(groups, job.sources, job.vocabulary))
+        place = folder.log_evaluation(result | metrics, sample_rows(enumerate(groups), job.sources, job.vocabulary))
         logger.info("The result and its samples are in %s", place)
     return state.metrics

@@ -14,6 +14,7 @@ from ..plugins import integration
 from ..rollout.engines.adapter import BatchAdapter
 from ..rollout.engines.hf import HFRollout
 from ..rollout.engines.hybrid import HybridEngineRollout
+from ..rollout.engines.split import SplitRollout
 from ..rollout.engines.stub import StubRollout
 from ..rollout.factory import build_rollout
 from ..rollout.server import EngineServer
@@ -42,7 +43,8 @@ def start_generation(job: Job, policy: Any, config: RolloutConfig, watch: Watch,
     if job.start.images and job.engine_class not in (HybridEngineRollout, StubRollout):
         raise InputError("Only the hybrid engine takes images. Remove rl.rollout.engine.")
     ranks.meet()
-    rollout = (HFRollout if falls_back else job.engine_class)(policy, tokenizer, replace(config), **config.options)
+    kind = SplitRollout if config.tensor_parallel > 1 else HFRollout if falls_back else job.engine_class
+    rollout = kind(policy, tokenizer, replace(config), **config.options)
     stack.callback(rollout.shutdown)
     if not isinstance(rollout, StreamingEngine):
         model = language_model(policy)

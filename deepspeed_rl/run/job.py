@@ -17,7 +17,7 @@ from ..errors import InputError, suggest, warn_once
 from ..model.limits import ModelLimits
 from ..model.loading import TRUSTED, StartingModel, UserModel, load_config, load_tokenizer
 from ..model.lora import adapted_modules, adapter_fingerprint, adapter_hash, check_adapter, check_options
-from ..model.memory_plan import MemoryPlan
+from ..model.memory_plan import Cluster, MemoryPlan
 from ..model.quantized import is_quantized
 from ..model.twin import language_model
 from ..model.vocabulary import Vocabulary
@@ -45,6 +45,7 @@ class Job:
     engine_class: Any
     sources: list[Source]
     tool_parser: Any
+    cluster: Cluster
 
     @property
     def evaluates(self) -> bool:
@@ -68,7 +69,8 @@ class Job:
 
     def memory_plan(self, **options: Any) -> MemoryPlan:
         longest_prompt = max((source.table.longest for source in self.sources if source.table), default=0)
-        sizes = ranks.world_size(), longest_prompt, sum(scorer.weight_bytes() for scorer in self.scorers)
+        sizes = self.cluster, longest_prompt, sum(scorer.weight_bytes() for scorer in self.scorers)
+        options["has_turns"] = any(source.workflow for source in self.sources)
         return MemoryPlan(self.config, self.start, self.deepspeed, *sizes, **options)
 
     def trained_model(self, checkpoint: Checkpoint) -> UserModel:
@@ -109,8 +111,14 @@ class Job:
         return self.deepspeed.config | batch_keys | {"rl": rl}
 
 
-def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects) -> Job:
-    rl, device = config.rl, ranks.local_device()
+def prepare_job(
+    config: Config, model: Any, tokenizer: Any, objects: UserObjects, cluster: Cluster | None = None
+) -> Job:
+    """A `cluster` is for a dry run, in place of this one."""
+    cluster = cluster or Cluster(ranks.world_size())
+    rl, device, world = config.rl, ranks.local_device(), cluster.ranks
+    if cluster.gpu_gib and config.deepspeed.get("bf16") == {"enabled": "auto"}:
+        config = dataclasses.replace(config, deepspeed=config.deepspeed | {"bf16": {"enabled": True}})
     algorithm, engine = Algorithm(rl, config.folder), engine_class(rl.rollout, config.folder)
 
     model = rl.model if model is None else model
@@ -131,9 +139,11 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
     vocabulary, limits = Vocabulary(tokenizer), ModelLimits.of(model_config, tokenizer)
 
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", 1024)
-    deepspeed = resolve_deepspeed(config, ranks.world_size(), device, hidden_size)
+    deepspeed = resolve_deepspeed(config, world, device, hidden_size)
     if is_packed := is_quantized(model_config) or bool(rl.quantization):
         _check_quantization(rl, deepspeed, model, model_config)
+    if rl.rollout.tensor_parallel > 1:
+        _check_split(rl, deepspeed, world)
     for key, companion in ("teacher", rl.algorithm.teacher), ("critic.model", rl.algorithm.critic.model):
         if companion:
             limits = _shared_limits(f"rl.algorithm.{key}", config.model_path(companion), limits, tokenizer)
@@ -151,7 +161,7 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
     _check_pass_rule(rl.eval, sources)
     if rl.epochs:
         config = _with_steps_for_epochs(config, sources)
-        deepspeed = resolve_deepspeed(config, ranks.world_size(), device, hidden_size)
+        deepspeed = resolve_deepspeed(config, world, device, hidden_size)
     tool_parser = load_object(rl.tool_parser, config.folder, "rl.tool_parser") if rl.tool_parser else None
     for source in (source for source in sources if getattr(source.workflow, "offers_tools", False)):
         call_reader(tokenizer, source.settings.data.chat_template_args.get("chat_template"), tool_parser)
@@ -160,7 +170,7 @@ def prepare_job(config: Config, model: Any, tokenizer: Any, objects: UserObjects
     if rl.ray:
         integration("ray.runners").import_ray(rl.ray.address)
     start = StartingModel(model, name, tokenizer, limits, device, images.for_the_run(), is_packed)
-    return Job(config, start, vocabulary, deepspeed, algorithm, engine, sources, tool_parser)
+    return Job(config, start, vocabulary, deepspeed, algorithm, engine, sources, tool_parser, cluster)
 
 
 def _check_quantization(rl: Settings, deepspeed: DeepSpeedSettings, model: Any, model_config: Any) -> None:
@@ -174,6 +184,17 @@ def _check_quantization(rl: Settings, deepspeed: DeepSpeedSettings, model: Any, 
     ):
         if is_wrong:
             raise InputError(f"A model in 4 bits {message}.")
+
+
+def _check_split(rl: Settings, deepspeed: DeepSpeedSettings, world: int) -> None:
+    size, options = rl.rollout.tensor_parallel, rl.lora.options if rl.lora else {}
+    for is_wrong, message in (
+        (deepspeed.stage != 3, "below stage 3 every rank holds the whole model. Set zero_optimization.stage to 3"),
+        (world % size, f"that does not divide the {world} ranks. For a dry run, give --ranks"),
+        (options.get("use_dora") or options.get("modules_to_save"), "use_dora and modules_to_save need whole weights"),
+    ):
+        if is_wrong:
+            raise InputError(f"rl.rollout.tensor_parallel is {size}, and {message}.")
 
 
 def _with_steps_for_epochs(config: Config, sources: list[Source]) -> Config:

@@ -1,7 +1,9 @@
 """The training loop: steps, and between them evaluation, checkpoints and logs."""
 
 import logging
+from collections import deque
 from contextlib import ExitStack
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -21,9 +23,9 @@ from ..runtime import ranks
 from ..runtime.memory import allocator_limit, explaining, keep_freed_memory, sparing_old_objects
 from ..runtime.watch import Stopped, Watch
 from ..training.callbacks import Callbacks, RunState
+from ..training.dispatch import BatchLimits
 from ..training.models import Models
 from ..training.step import Step
-from ..training.step_data import BatchLimits
 from ..training.supervised import Demonstrations
 from .generation import launch_rewards, start_generation
 from .job import Job
@@ -129,12 +131,15 @@ class Loop:
     def _train(self) -> None:
         job, state = self._job, self._state
         with explaining("training", self._step.limits.micro_batch_tokens):
-            logged = self._step.run(state)[: self._rl.logged_groups]
+            groups = self._step.run(state)
         if self._rl.memory_limit_gb and job.start.device.type == "cuda":  # the KV cache lies outside torch's allocator
             torch.cuda.empty_cache()
         self._callbacks.call("on_step", state)
+        logged = [place for place in groups if place < self._rl.logged_groups]
+        own = [(place, list(sample_rows([(place, groups[place])], job.sources, job.vocabulary))) for place in logged]
+        received = ranks.deliver([own if rank == 0 else [] for rank in range(dist.get_world_size())])
         if state.rank == 0:
-            self._folder.samples.append(state.step, sample_rows(logged, job.sources, job.vocabulary))
+            self._folder.samples.append(state.step, (row for _, rows in sorted(chain(*received)) for row in rows))
 
     def _conclude(self) -> bool:
         """Evaluates, saves and logs the step, as far as that is due. Returns whether it is the last."""
@@ -153,14 +158,27 @@ class Loop:
             if (is_last or checkpointer.is_due(rows)) and checkpointer.save(rows, self._user_state, is_last):
                 state.metrics["time/save"] = ranks.now() - start
             if is_last:
-                policy = models.whole_policy()
-                ranks.on_first(lambda: write_model(self._rl, self._job.start, policy, self._folder.final))
+                self._write_final()
                 self._callbacks.call("on_save", state, self._folder.final)
             return is_last
         finally:
             self._history.append(state.metrics)
             if self._reporter:
                 self._reporter.log(state.metrics, is_new)
+
+    def _write_final(self) -> None:
+        parts = self._step.models.policy_parts()
+
+        def write() -> None:
+            try:
+                if self._state.rank == 0:
+                    write_model(self._rl, self._job.start, parts, self._folder.final)
+            finally:  # gathering a part takes all ranks
+                deque(parts, maxlen=0)
+
+        if self._state.rank:
+            write()
+        ranks.on_first(write)
 
     def _evaluate(self) -> None:
         state, collector = self._state, self._step.collector
@@ -169,7 +187,7 @@ class Loop:
             metrics = collector.held_out_loss(self._step.models.policy.engine, self._step.limits) | metrics
         state.metrics |= metrics
         if state.rank == 0:
-            rows = sample_rows(groups[: self._rl.logged_groups], self._job.sources, self._job.vocabulary)
+            rows = sample_rows(enumerate(groups[: self._rl.logged_groups]), self._job.sources, self._job.vocabulary)
             self._folder.eval_samples.rewind(state.step)
             self._folder.eval_samples.append(state.step, rows)
 

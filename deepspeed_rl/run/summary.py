@@ -4,16 +4,18 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..config.reading import Config
 from ..data.columns import dotted
 from ..errors import InputError
+from ..model.memory_plan import Cluster
 from ..rewards.reward import name_of
 from ..rollout.engines.stub import StubRollout
 from ..runtime.memory import OutOfMemory
 from ..workflows.environment import Environment
 from ..workflows.runner import WorkflowRunner
-from ..workflows.sources import Source
+from ..workflows.sources import Source, UserObjects
 from ..workflows.tools import ToolUse
-from .job import Job
+from .job import Job, prepare_job
 
 SHOWN_TASKS = 3
 
@@ -29,10 +31,15 @@ def dry_run(job: Job) -> str:
     return text
 
 
+def dry_run_on(config: Config, ranks: int, gpu_gib: float | None) -> str:
+    return dry_run(prepare_job(config, None, None, UserObjects(), Cluster(ranks, gpu_gib)))
+
+
 def summary(job: Job, examples: int) -> str:
     """Users' text is shown escaped, so it cannot steer the terminal."""
     start, deepspeed = job.start, job.deepspeed
-    head = f"model:    {start.name}, {deepspeed.precision}, ZeRO stage {deepspeed.stage}, on {start.device.type}"
+    place = f"{job.cluster.ranks} GPUs" if job.cluster.gpu_gib else start.device.type
+    head = f"model:    {start.name}, {deepspeed.precision}, ZeRO stage {deepspeed.stage}, on {place}"
     return "\n".join([head, *(line for source in job.sources for line in _source_lines(job, source, examples))])
 
 

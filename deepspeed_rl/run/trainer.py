@@ -80,6 +80,6 @@ class Trainer:
         job = self._job
         chosen = job.checkpoints.choose(checkpoint, job.folder.history())
         target = job.folder.path / "exports" / chosen.path.name
-        write_model(job.config.rl, job.start, job.trained_model(chosen).holder, target)
+        write_model(job.config.rl, job.start, [job.trained_model(chosen).holder], target)
         logger.info("The model of step %d is in %s", chosen.step, target)
         return target

@@ -65,7 +65,7 @@ def arrive() -> Callable[[], bool]:
 
 def exchange(items: list[T]) -> list[T]:
     """Every rank's items, on every rank."""
-    if dist.get_world_size() == 1:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
         return items
     parts: list[list[T]] = [[] for _ in range(dist.get_world_size())]
     dist.all_gather_object(parts, items, host_group(dist.group.WORLD))
@@ -105,3 +105,16 @@ def deliver(parcels: list[T]) -> list[T]:
     )
     dist.all_to_all_single(received, sent, sizes.tolist(), sent_sizes.tolist(), group=group)
     return [pickle.loads(each.numpy()) for each in received.split(sizes.tolist())]
+
+
+def total(values: torch.Tensor) -> torch.Tensor:
+    """The sum over ranks, on the CPU."""
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        dist.all_reduce(values := values.clone(), group=host_group(dist.group.WORLD))
+    return values
+
+
+def mean(values: torch.Tensor) -> float:
+    """Over all ranks' values."""
+    summed, count = total(torch.tensor([values.sum(), len(values)], dtype=torch.float64))
+    return float(summed / count)

@@ -1,5 +1,6 @@
 """An algorithm's settings, with their defaults decided and the functions that they name."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,8 +29,14 @@ class Algorithm:
         has_other_terms = s.entropy_coef or s.balance_coef or (s.kl_coef and s.kl_in == "loss")
         return s.loss in losses.LOSSES and not has_other_terms
 
-    def advantages(self, rollouts: Rollouts) -> Tensor:
-        """One for each action."""
+    def advantages(self, rollouts: Rollouts, whole_step: Callable[[Rollouts], tuple[Rollouts, Tensor]]) -> Tensor:
+        """One for each action. A user's function may compare groups, so it gets all ranks'."""
+        if self.settings.advantage in ADVANTAGES:
+            return self._advantages(rollouts)
+        whole, is_own = whole_step(rollouts)
+        return self._advantages(whole)[is_own]
+
+    def _advantages(self, rollouts: Rollouts) -> Tensor:
         with no_exit(f"The advantage {self.settings.advantage}"):
             result = self._advantage(rollouts)
         episodes, actions = len(rollouts.rewards), len(rollouts.episode)

@@ -42,14 +42,31 @@ class _Admitted(NamedTuple):
         return Group(self.source, self.task, status, episodes_of(experiences))
 
 
-def _scoring(e: Experience) -> dict[str, Any]:
-    """And its images without their pixels, which go only to the rank that trains on them."""
-    images = [tuple(image._replace(data=b"")) for image in e.images]
-    return {"reward": e.reward, "scores": e.scores, "metrics": e.metrics, "images": images}
+class Verdict(NamedTuple):
+    """What every rank needs to know of a group."""
+
+    ok: bool
+    message: str | None
+    rewards: int  # different ones
+
+    @classmethod
+    def on(cls, group: Group) -> "Verdict":
+        return cls(group.status.ok, group.status.message, len(set(map(episode_reward, group.episodes)) - {None}))
+
+
+def all_experiences(groups: Mapping[int, Group]) -> list[tuple[int, list[Experience]]]:
+    """Every rank's groups, in order. The other ranks' images come without their pixels."""
+
+    def record(e: Experience) -> dict[str, Any]:
+        return e.to_record() | {"images": [tuple(image._replace(data=b"")) for image in e.images]}
+
+    own = {i: list(itertools.chain(*group.episodes)) for i, group in groups.items()}
+    sent = ranks.exchange([(i, list(map(record, experiences))) for i, experiences in own.items()])
+    return [(i, own.get(i) or list(map(Experience.from_record, records))) for i, records in sorted(sent)]
 
 
 class Collector:
-    """All ranks call its methods together, and get the same groups."""
+    """All ranks call its methods together. A group stays with the rank that has played it."""
 
     def __init__(self, rl: Settings, sources: list[Source], server: EngineServer, runner: Any, watch: Watch) -> None:
         self._rl, self._sources, self._server, self.runner, self._watch = rl, sources, server, runner, watch
@@ -68,41 +85,44 @@ class Collector:
         self._flip_seconds = 0.0
         self._end_step(0)
 
-    def next_step(self) -> tuple[list[Group], Metrics]:
-        """The groups to train on, scored, and metrics. Others take the place of those that fail or are filtered."""
+    def next_step(self) -> tuple[dict[int, Group], Metrics]:
+        """This rank's scored groups, by their places in the step. Others replace those that fail or are filtered."""
         work_before = self.engine.stats.copy()
-        rl, groups, dropped = self._rl, list[Group](), list[Group]()
+        rl, taken, groups, dropped = self._rl, 0, dict[int, Group](), list[Group]()
         may_filter = (rl.algorithm.max_sampling_tries - 1) * rl.prompts_per_step if rl.algorithm.dynamic_sampling else 0
         with self._awake():
-            while missing := rl.prompts_per_step - len(groups):
+            while missing := rl.prompts_per_step - taken:
                 for index in self.admissions.admit(self._server.version):
                     self._admit(index)
                 oldest = self.admissions.oldest(missing)
-                for group in self._finish([self._buffer[index] for index in oldest]):
-                    self._recent.append(group.status.ok)
-                    self._check_scores(group)
-                    if not group.status.ok:
-                        self._check_failures(group)
-                    elif may_filter and len(set(map(episode_reward, group.episodes)) - {None}) < 2:
+                mine = self._finish([self._buffer[index] for index in oldest])
+                for i, verdict in sorted(ranks.exchange([(i, Verdict.on(group)) for i, group in mine.items()])):
+                    self._check(verdict, self._sources[self._buffer[oldest[i]].source])
+                    if verdict.ok and may_filter and verdict.rewards < 2:
                         may_filter -= 1
-                    else:
-                        groups.append(group)
+                    elif verdict.ok:
+                        groups |= {taken: mine[i]} if i in mine else {}
+                        taken += 1
                         continue
-                    dropped.append(group)
+                    dropped += [mine[i]] if i in mine else []
                     self.admissions.drop()
         self._end_step(oldest.stop)
         work = ranks.exchange([self.engine.stats - work_before])
-        return groups, step_metrics(groups, dropped, self._sources, self._server.version) | {
+        return groups, step_metrics(list(groups.values()), dropped, self._sources, self._server.version) | {
             "time/flip": self._flip_seconds,
             "rollout/decode_steps": max(each["decode_steps"] for each in work),
             "rollout/prefill_tokens": sum(each["prefill_tokens"] for each in work),
         }
 
     def evaluate(self) -> tuple[list[Group], Metrics]:
+        """With all ranks' groups."""
         start, settings = ranks.now(), self._rl.eval
         with self._awake():
             tasks, samples = eval_tasks(self._sources, self._rl.seed), settings.sampling.n_samples_per_prompt
-            groups = self._finish([self._start(i, source, task, samples) for i, (source, task) in enumerate(tasks)])
+            admitted = [self._start(i, source, task, samples) for i, (source, task) in enumerate(tasks)]
+            mine = self._finish(admitted)
+        statuses = dict(ranks.exchange([(i, group.status) for i, group in mine.items()]))
+        groups = [admitted[i].group(statuses[i], experiences) for i, experiences in all_experiences(mine)]
         return groups, eval_metrics(groups, self._sources, settings) | {"time/eval": ranks.now() - start}
 
     def place(self) -> dict[str, Any]:
@@ -184,28 +204,26 @@ class Collector:
         future.add_done_callback(self._server.notify)
         return _Admitted(source, task, future)
 
-    def _finish(self, admitted: list[_Admitted]) -> list[Group]:
-        """Waits for these groups, wherever they are played, scores them, and gives them to all ranks."""
+    def _finish(self, admitted: list[_Admitted]) -> dict[int, Group]:
+        """Waits for these groups, wherever they are played. Returns this rank's, scored."""
         futures = {i: entry.future for i, entry in enumerate(admitted) if entry.future}
         self.runner.catch_up()
-        mine, records = dict[int, Group](), {}
+        mine, copies = dict[int, Group](), {}
         for i, future in futures.items():
             self._serve(future.done)
             if self._watch.signal:
                 mine.clear()
                 break
             mine[i] = admitted[i].group(*future.result())
-            records[i] = [(e, e.to_record()) for e in future.result()[1]]  # while later groups decode
+            # A copy holds arrays, which are made while later groups decode.
+            copies[i] = [(e, Experience.from_record(e.to_record())) for e in future.result()[1]]
         self._score(list(mine.values()))
         self._serve(ranks.arrive())
+        self._server.wind_down()
         self._watch.stop_if_asked()
-        sent = [(i, mine[i].status, [record | _scoring(e) for e, record in records[i]]) for i in mine]
-        results = sorted(ranks.exchange(sent))
-        groups = [admitted[i].group(status, map(Experience.from_record, each)) for i, status, each in results]
-        for i in mine:
-            for received, (own, _) in zip(itertools.chain(*groups[i].episodes), records[i], strict=True):
-                received.images = own.images
-        return groups
+        for original, copy in itertools.chain(*copies.values()):
+            copy.reward, copy.scores, copy.metrics = original.reward, original.scores, original.metrics
+        return {i: admitted[i].group(mine[i].status, (copy for _, copy in copies[i])) for i in mine}
 
     def _score(self, groups: list[Group]) -> None:
         for index, source in enumerate(self._sources):
@@ -216,18 +234,17 @@ class Collector:
             elif source.workflow and pairs and all(episode_reward(episode) is None for _, episode in pairs):
                 warn_once("A workflow gave no reward. Return model.experiences(reward), or set rl.reward.")
 
-    def _check_failures(self, last: Group) -> None:
-        failures, tasks = self._recent.count(False), len(self._recent)
+    def _check(self, last: Verdict, source: Source) -> None:
+        self._recent.append(last.ok)
+        failures, tasks = self._recent.count(False) if not last.ok else 0, len(self._recent)
         if tasks == self._recent.maxlen and failures >= MOST_FAILURES * tasks:
             raise InputError(
                 f"{failures} of the last {tasks} tasks failed, so training stops. The last error, whose traceback "
-                f"is logged above: {last.status.message!r}"
+                f"is logged above: {last.message!r}"
             )
-
-    def _check_scores(self, group: Group) -> None:
-        if group.episodes and self._sources[group.source].reward and self._rl.algorithm.advantage != "teacher":
-            self._unscored.append(all(episode_reward(episode) is None for episode in group.episodes))
-            if self._unscored.count(True) == self._unscored.maxlen:
+        if last.ok and source.reward and self._rl.algorithm.advantage != "teacher":
+            self._unscored.append(not last.rewards)
+            if len(self._unscored) == self._unscored.maxlen and all(self._unscored):
                 raise InputError(
                     f"No sample of the last {len(self._unscored)} groups got a reward, so training stops. The reward "
                     "gives only None, crashes, or takes longer than rl.reward_timeout."

@@ -3,25 +3,27 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..algorithms import losses
 from ..algorithms.advantages import Rollouts
 from ..output.logs import Metrics
+from ..runtime import ranks
+from .dispatch import MicroBatch, send_back
 from .learner import Learner
 from .models import Models
-from .step_data import MicroBatch, StepData
+from .step_data import StepData
 
 
 @torch.no_grad()
 def for_each_action(engine: Any, data: StepData, replays: bool = False) -> Tensor:
-    """A model's first result, on every rank."""
-    results = data.on_device(torch.zeros(data.actions))
-    for batch in data.pack(torch.ones(data.actions, dtype=torch.bool), engine.description, replays=replays):
-        results[batch.places] = engine(batch.rows, data.device)[0]
-    dist.all_reduce(results)
-    return results[: data.actions].cpu().double()
+    """A model's first result."""
+    batches = data.pack(torch.ones(data.actions, dtype=torch.bool), engine.description, {}, replays=replays)
+    outputs = [engine(batch.rows, data.device)[0] for batch in batches]
+    results = torch.zeros(data.actions, dtype=torch.float64)
+    for start, values in send_back(batches, outputs).items():
+        results[start : start + len(values)] = torch.from_numpy(values)
+    return results
 
 
 def consult(models: Models, data: StepData, rollouts: Rollouts) -> tuple[Tensor | None, Metrics]:
@@ -34,12 +36,12 @@ def consult(models: Models, data: StepData, rollouts: Rollouts) -> tuple[Tensor 
         old = rollouts.old_logprobs = for_each_action(models.policy.engine, data, replays=True)
         if models.teacher:
             rollouts.teacher_logprobs = for_each_action(models.teacher, data)
-            metrics["kl/teacher"] = float((old - rollouts.teacher_logprobs).mean())
+            metrics["kl/teacher"] = ranks.mean(old - rollouts.teacher_logprobs)
         if reference is not None and settings.kl_in == "reward":
             penalty = losses.kl(old, reference, settings)
             rollouts.action_rewards -= settings.kl_coef * penalty
             rollouts.rewards.index_add_(0, rollouts.episode, penalty, alpha=-settings.kl_coef)
-            metrics["kl"] = float(penalty.mean())
+            metrics["kl"] = ranks.mean(penalty)
     if models.critic:
         rollouts.values = for_each_action(models.critic.engine, data)
     return reference, metrics
@@ -49,15 +51,17 @@ def train_critic(critic: Learner, data: StepData, rollouts: Rollouts, gains: Ten
     """`gains` are the advantages before any whitening."""
     assert rollouts.values is not None
     values, returns, counts = rollouts.values, gains + rollouts.values, weights != 0
-    weight, old, target = map(data.on_device, (weights, values, returns))
+    known = {"weights": weights, "old": values, "returns": returns}
 
     def loss(batch: MicroBatch) -> Tensor:
         new, clip = critic.engine(batch.rows, data.device)[0], rollouts.settings.critic.value_clip
-        return (weight[batch.places] * losses.value_loss(new, old[batch.places], target[batch.places], clip)).sum()
+        return (
+            batch.values["weights"] * losses.value_loss(new, batch.values["old"], batch.values["returns"], clip)
+        ).sum()
 
-    plans = [data.pack(own & counts, critic.description, replays=False) for own in data.updates()]
+    plans = [data.pack(own & counts, critic.description, known, replays=False) for own in data.updates()]
     for batches in plans * rollouts.settings.epochs:
         critic.update(loss, batches)
     norm, skipped = critic.take_norms()
-    mean, error = float(values[counts].mean()), float((returns - values)[counts].square().mean())
+    mean, error = ranks.mean(values[counts]), ranks.mean((returns - values)[counts].square())
     return {"value/mean": mean, "value/error": error, "value/grad_norm": norm, "updates/skipped": skipped}

@@ -8,6 +8,7 @@ from ..errors import InputError
 from ..kernels.padding import upload
 from ..model.description import ModelDescription
 from ..output.logs import Metrics
+from ..runtime import ranks
 from .step_data import StepData, row_of
 
 
@@ -15,7 +16,8 @@ class ExpertLoad:
     """It is the whole step's, so the load-balancing loss does not depend on micro-batches and ranks."""
 
     def __init__(self, data: StepData, model: ModelDescription, balance_coef: float) -> None:
-        routers = list(model.routers.values()) if any(e.routes for e in data.sequences) else []
+        has_routes = model.routers and any(ranks.exchange([any(e.routes for e in data.sequences)]))
+        routers = list(model.routers.values()) if has_routes else []
         self.loads: list[Tensor] = []  # each router's shares of its choices
         self._sums = torch.zeros(3, device=data.device)  # of `findings`, and their count
         if not routers:
@@ -31,7 +33,7 @@ class ExpertLoad:
             upload(offsets, data.device),
             torch.zeros(int(sizes.sum()), dtype=torch.int64, device=data.device),
         )
-        for experience in data.sequences[dist.get_rank() :: dist.get_world_size()]:
+        for experience in data.sequences:
             row = row_of(experience, routers)
             if row.routes is not None:
                 chosen = (upload(row.routes[row.action_mask[1:]], data.device, torch.int16) + offsets).flatten()

@@ -4,7 +4,8 @@ import copy
 import functools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import deepspeed
@@ -16,15 +17,22 @@ from torch import Tensor
 from ..config.deepspeed_part import MONITOR_BLOCKS, scheduler_named
 from ..errors import InputError
 from ..model.forward import checkpoint_layers, compile_layers, decoder_layers
+from ..model.long_passes import LongPass, allow_long_passes
 from ..model.policy import ActionModel
 from ..model.zero import shard, unsharded_loss_scale
 from ..runtime import ranks
-from .step_data import MicroBatch
+from .dispatch import MicroBatch
 
 LOSS_SCALE_SEARCH = 20  # updates that fp16 may skip while it looks for its scale
 
 
-def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, checkpointed: bool = False) -> Any:
+def build_engine(
+    module: ActionModel,
+    config: dict[str, Any],
+    compiled: bool,
+    checkpointed: bool = False,
+    long_pass: LongPass | None = None,
+) -> Any:
     """A module with nothing to train needs an engine only for ZeRO-3 to shard it; otherwise it is returned."""
     # The update sets the accumulation boundary itself, so the batch keys are placeholders.
     config = copy.deepcopy(config) | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
@@ -37,6 +45,8 @@ def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, ch
         zero["memory_efficient_linear"] = False
     if checkpointed and trainable:  # as a leaf, a layer stays gathered while it is computed again
         leaves += checkpoint_layers(module.model)
+    if long_pass and module.description.can_pack:
+        allow_long_passes(module.model, long_pass, checkpointed)
     # What runs within a layer may depend on the tokens, as experts do, and all ranks must gather the same parameters.
     leaves += decoder_layers(module.model) or [m for m in module.modules() if hasattr(m, "experts")]
     for leaf in leaves:
@@ -64,14 +74,15 @@ def build_engine(module: ActionModel, config: dict[str, Any], compiled: bool, ch
 class Learner:
     """A model that DeepSpeed trains: the policy, or the critic."""
 
-    def __init__(self, name: str, engine: Any) -> None:
+    def __init__(self, name: str, engine: Any, reduces_once: bool = False) -> None:
+        self._reduces_once = reduces_once
         self.name, self.engine, self.description = name, engine, engine.module.description
         self.skipped_in_a_row = 0
         self._norms: list[float | None] = []
 
     def update(self, loss_of: Callable[[MicroBatch], Tensor], batches: Sequence[MicroBatch]) -> None:
         """One optimizer step on the sum of the losses, over micro-batches and ranks."""
-        self._norms.append(norm := _optimize(self.engine, loss_of, batches))
+        self._norms.append(norm := _optimize(self.engine, loss_of, batches, self._reduces_once))
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if norm is None else 0
 
     def take_norms(self) -> tuple[float, int]:
@@ -88,17 +99,37 @@ class Learner:
             )
 
 
-def _optimize(engine: Any, loss_of: Callable[[MicroBatch], Tensor], batches: Sequence[MicroBatch]) -> float | None:
+@contextmanager
+def _reducing_once(engine: Any) -> Iterator[None]:
+    """ZeRO-2 would reduce after every micro-batch. This sums whole gradients in fp32, and it reduces those."""
+    sums = {p: torch.zeros_like(p, dtype=torch.float32) for p in engine.module.parameters() if p.requires_grad}
+
+    def add(parameter: Any) -> None:
+        sums[parameter] += parameter.grad
+        parameter.grad = None
+
+    with engine.coalesce_grad_reduction(), ExitStack() as hooks:
+        for parameter in sums:
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(add))
+        yield
+        for parameter in list(sums):
+            parameter.grad = sums.pop(parameter).to(parameter.dtype)
+
+
+def _optimize(
+    engine: Any, loss_of: Callable[[MicroBatch], Tensor], batches: Sequence[MicroBatch], reduces_once: bool
+) -> float | None:
     """The gradient's norm. If a loss or a gradient is not finite on any rank, all skip the step and get None."""
     scale = unsharded_loss_scale(engine)
-    for batch in batches:
-        engine.set_gradient_accumulation_boundary(batch is batches[-1])
-        loss = loss_of(batch)
-        # DeepSpeed averages over ranks. A bad loss spoils its gradient, which all ranks then see without a sync.
-        loss = loss * torch.where(loss.isfinite(), dist.get_world_size(), torch.nan)
-        if scale != 1:  # DeepSpeed divides by it in `step`, but multiplies by it in `backward` only under ZeRO
-            loss.register_hook(functools.partial(torch.full_like, fill_value=scale))
-        engine.backward(loss, scale_wrt_gas=False)
+    with _reducing_once(engine) if reduces_once and len(batches) > 1 else nullcontext():
+        for batch in batches:
+            engine.set_gradient_accumulation_boundary(batch is batches[-1])
+            loss = loss_of(batch)
+            # DeepSpeed averages over ranks. A bad loss spoils its gradient, which all ranks then see without a sync.
+            loss = loss * torch.where(loss.isfinite(), dist.get_world_size(), torch.nan)
+            if scale != 1:  # DeepSpeed divides by it in `step`, but multiplies by it in `backward` only under ZeRO
+                loss.register_hook(functools.partial(torch.full_like, fill_value=scale))
+            engine.backward(loss, scale_wrt_gas=False)
     norm = None
     if not engine.zero_optimization_stage():  # DeepSpeed reports no norm there, and in fp32 it would take any step
         gradients = [p.grad.float() for p in engine.module.parameters() if p.grad is not None]

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from ..model.compatibility import check_causal, examine, examine_images
 from ..model.description import ModelDescription
 from ..model.loading import StartingModel, UserModel, fingerprint, has_text_class, load_model
 from ..model.memory_plan import MemoryPlan
+from ..model.oversized import condensed, in_parts, keeping_shards
 from ..model.policy import ActionModel, Critic, Policy, Row
 from ..model.saving import copy_to_cpu
 from ..model.twin import replicate
@@ -43,12 +44,12 @@ class Models:
         self, config: Config, start: StartingModel, deepspeed: DeepSpeedSettings, plan: MemoryPlan, is_resumed: bool
     ) -> None:
         rl, algorithm = config.rl, config.rl.algorithm
-        self._rl, self._start, self._deepspeed, self._is_checkpointed = rl, start, deepspeed, plan.is_checkpointed
+        self._rl, self._start, self._deepspeed, self._plan = rl, start, deepspeed, plan
         self.device = start.device
         self._strict = rl.strict_load and not is_resumed  # the fingerprint then decides
         torch.manual_seed(rl.seed)  # for adapters, and weights that the checkpoint lacks
         holder, model = self._load(start.source)
-        self.start_weights = fingerprint(model)
+        self.start_weights = ranks.on_first(lambda: fingerprint(model))
         self.needs_start_weights = bool(rl.lora or algorithm.kl_coef or lora.adapted_modules(model))
         self.critic = self.teacher = self._frozen = None
 
@@ -58,7 +59,7 @@ class Models:
             if rl.lora:
                 lora.add_adapter(critic, critic, rl.lora, None, False, freezes_tower(rl, start, critic))
             module = Critic(critic, examine_aloud(critic, start, "the critic"))
-            self.critic = Learner("critic", self._engine(module, deepspeed.critic_config))
+            self.critic = Learner("critic", self._engine(module, deepspeed.critic_config), plan.reduces_once)
         if algorithm.teacher:
             teacher = self._load(config.model_path(algorithm.teacher)).model.requires_grad_(False)
             description = examine_aloud(teacher, start, "the teacher")
@@ -74,7 +75,7 @@ class Models:
         policy = Policy(model, description, rl.fp32_head)
         if description.can_pack:
             policy.head.kept_rows = plan.kept_logits
-        self.policy = Learner("policy", self._engine(policy, deepspeed.config))
+        self.policy = Learner("policy", self._engine(policy, deepspeed.config), plan.reduces_once)
         self.learners = [self.policy, *filter(None, [self.critic])]
         if algorithm.kl_coef:
             self._check_reference()
@@ -92,11 +93,15 @@ class Models:
     def weights(self) -> str:
         return fingerprint(self._user.model)
 
-    def whole_policy(self) -> Any:
-        """At the end of a run: a copy to save, on the first rank's CPU."""
+    def policy_parts(self) -> Iterator[Any]:
+        """At the end of a run: a copy to save, on the first rank's CPU. One that is too large comes in parts."""
         self.give_back()
         ranks.meet()
-        return copy_to_cpu(self._user, wanted=dist.get_rank() == 0)
+        is_first, (holder, model) = dist.get_rank() == 0, self._user
+        if not is_oversized(self._rl, self._start):
+            return iter([copy_to_cpu(self._user, wanted=is_first)])
+        only_adapter = bool(lora.adapted_modules(model)) and not (self._rl.lora and self._rl.lora.merge)
+        return in_parts(holder, self.device, is_first, only_adapter)
 
     def give_back(self) -> None:
         """On all ranks, at the end. ZeRO-3 has emptied the parameters of a model that was passed in."""
@@ -117,9 +122,10 @@ class Models:
     def _load(self, source: Any, has_own_head: bool = False) -> UserModel:
         """Under ZeRO-3 the parameters stay mapped from their files, until `build_engine` shards them one by one."""
         packed_on = self._start.quantized_on if source is self._start.source else None
-        loaded = load_model(
-            source, self._deepspeed.dtype, self._strict, has_own_head, bool(self._start.images), packed_on
-        )
+        with loading(self._rl, self._start, self._deepspeed.dtype):
+            loaded = load_model(
+                source, self._deepspeed.dtype, self._strict, has_own_head, bool(self._start.images), packed_on
+            )
         if freezes_tower(self._rl, self._start, loaded.model):
             for parameter in tower_parameters(loaded.model):
                 parameter.requires_grad_(False)
@@ -155,7 +161,16 @@ class Models:
 
     def _engine(self, module: ActionModel, config: dict[str, Any]) -> Any:
         compiled = self.device.type == "cuda" if self._rl.compile is None else self._rl.compile
-        return build_engine(module, config, compiled, self._is_checkpointed)
+        return build_engine(module, config, compiled, self._plan.is_checkpointed, self._plan.long_pass)
+
+
+def is_oversized(rl: Settings, start: StartingModel) -> bool:
+    """Whether no rank may hold the model whole. One that was passed in has been."""
+    return rl.rollout.tensor_parallel > 1 and not start.is_object
+
+
+def loading(rl: Settings, start: StartingModel, dtype: torch.dtype) -> AbstractContextManager[None]:
+    return keeping_shards(dtype, start.limits.vocab_size) if is_oversized(rl, start) else nullcontext()
 
 
 def freezes_tower(rl: Settings, start: StartingModel, model: PreTrainedModel) -> bool:
@@ -177,7 +192,9 @@ def with_adapter(config: Config, start: StartingModel, given: UserModel, with_re
 
 def examine_aloud(model: PreTrainedModel, start: StartingModel, name: str, engine: str = "") -> ModelDescription:
     device = start.device
-    if model.device != device:  # it needs whole weights: for a moment on the device if they fit, else here
+    if any(map(zero.is_sharded, model.parameters())) and not start.is_object:
+        model = condensed(model, device)
+    elif model.device != device:  # it needs whole weights: for a moment on the device if they fit, else here
         place = device if 1.5 * sum(p.nbytes for p in model.parameters()) < free_bytes(device) else model.device
         model = replicate(model, stock_attention(model), lambda parameter: parameter.data.to(place)).to(place)
     description = examine(model)

@@ -2,64 +2,58 @@
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..algorithms import losses
-from ..algorithms.advantages import Rollouts
 from ..output.logs import Metrics
 from .algorithm import Algorithm
+from .dispatch import MicroBatch
 from .expert_load import ExpertLoad
 from .learner import Learner
-from .step_data import MicroBatch, StepData
+from .step_data import StepData
 
 MEANS = ("logprob_gap", "entropy", "kl", "clip_fraction", "importance/mean", "importance/limited")
 
 
 class PolicyLoss:
-    """`reference` has that model's log-probabilities, or is None. Nothing waits for the device until `metrics`."""
+    """Nothing waits for the device until `metrics`."""
 
     def __init__(
-        self,
-        policy: Learner,
-        algorithm: Algorithm,
-        data: StepData,
-        rollouts: Rollouts,
-        advantages: Tensor,
-        reference: Any,
+        self, policy: Learner, algorithm: Algorithm, data: StepData, known: Mapping[str, Tensor | None]
     ) -> None:
+        """`known` has some fields of `Actions`, for this rank's actions."""
         self._policy, self._algorithm, self._data = policy, algorithm, data
-        known = {"advantages": advantages, "sampled_logprobs": data.sampled_logprobs, "reference_logprobs": reference}
-        self._known = {name: data.on_device(values) for name, values in known.items() if values is not None}
-        self._knows_old = rollouts.old_logprobs is not None
-        self._old = data.on_device(
-            torch.zeros(data.actions) if rollouts.old_logprobs is None else rollouts.old_logprobs
-        )
-        self._is_real, self._is_current = data.on_device(torch.ones(data.actions)), data.on_device(data.is_current)
+        self._known = {name: values for name, values in known.items() if values is not None}
+        self._known |= {"sampled_logprobs": data.sampled_logprobs, "is_current": data.is_current}
         self._sums = torch.zeros(1 + len(MEANS), 2, dtype=torch.float64, device=data.device)  # totals and counts
         self._experts = ExpertLoad(data, policy.description, algorithm.settings.balance_coef)
         self.updates = 0  # that are done
+
+    def pack(self, is_wanted: Tensor, weights: Tensor, is_first: bool) -> list[MicroBatch]:
+        """One update's micro-batches."""
+        return self._data.pack(is_wanted, self._policy.description, self._known | {"weights": weights}, is_first)
 
     @torch.no_grad()
     def prepare(self, plans: list[list[MicroBatch]]) -> None:
         """Takes the old log-probabilities of the later updates. The first reads its own off its forward pass."""
         if not plans:  # only the critic learns, so this only measures
             nothing = torch.zeros_like(self._data.is_current)
-            for batch in self._data.pack(nothing, self._policy.description, with_current=True):
+            for batch in self.pack(nothing, nothing, is_first=True):
                 self._measure(*self._forward(batch), batch)
-        if not self._knows_old:
+        if "old_logprobs" not in self._known:
             for batch in itertools.chain(*plans[1:]):
                 self._forward(batch)
 
-    def of(self, batch: MicroBatch, weights: Tensor) -> Tensor:
+    def of(self, batch: MicroBatch) -> Tensor:
         actions, routing = self._forward(batch)
         by_action = losses.policy_loss(actions, self._algorithm.objective)
         if len(routing) and actions.settings.balance_coef:
             by_action = by_action + actions.settings.balance_coef * routing[1]
-        total = (weights[batch.places] * by_action).sum()
+        total = (batch.values["weights"] * by_action).sum()
         self._sums[0, 0] += total.detach()
         self._measure(actions, routing, batch)
         return total
@@ -78,9 +72,9 @@ class PolicyLoss:
         results = self._policy.engine(batch.rows, self._data.device, self._experts.loads)
         logprobs, entropy = results[:2]
         if not self.updates:
-            self._old[batch.places] = logprobs.detach()
-        own = {name: values[batch.places] for name, values in self._known.items()}
-        own |= {"old_logprobs": self._old[batch.places], "sequence": batch.sequence, "entropy": entropy}
+            batch.values["old_logprobs"] = logprobs.detach()
+        own = {name: values for name, values in batch.values.items() if name not in ("weights", "is_current")}
+        own |= {"sequence": batch.sequence, "entropy": entropy}
         return losses.Actions(self._algorithm.settings, logprobs, **own), results[2:]
 
     @torch.no_grad()
@@ -92,6 +86,7 @@ class PolicyLoss:
         kl = losses.kl(a.logprobs, a.logprobs if a.reference_logprobs is None else a.reference_logprobs, a.settings)
         ratio, limited = losses.importance(a)
         values = torch.stack([gap, a.entropy, kl, losses.is_clipped(a).float(), ratio, (ratio != limited).float()])
-        has_gap = self._is_current[batch.places] * ~a.sampled_logprobs.isnan()
-        counts = torch.stack([has_gap, *[self._is_real[batch.places]] * (len(MEANS) - 1)])
+        has_gap = batch.values["is_current"] * ~a.sampled_logprobs.isnan()
+        is_real = torch.full_like(gap, bool(batch.parcels))
+        counts = torch.stack([has_gap, *[is_real] * (len(MEANS) - 1)])
         self._sums[1:] += torch.stack((torch.where(counts > 0, values, 0).sum(1), counts.sum(1)), 1)

@@ -1,7 +1,8 @@
-"""One training step, from top to bottom. Every rank runs it, and has all ranks' groups."""
+"""One training step, from top to bottom. Every rank runs it, on the groups that it has sampled."""
 
-import functools
 from dataclasses import dataclass
+
+import torch
 
 from ..algorithms.advantages import whiten
 from ..runtime import ranks
@@ -9,10 +10,11 @@ from ..workflows.results import Group
 from . import companions
 from .algorithm import Algorithm
 from .callbacks import Callbacks, RunState
-from .collector import Collector
+from .collector import Collector, all_experiences
+from .dispatch import BatchLimits
 from .models import Models
 from .policy_loss import PolicyLoss
-from .step_data import BatchLimits, StepData
+from .step_data import StepData
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,8 @@ class Step:
     limits: BatchLimits
     callbacks: Callbacks
 
-    def run(self, state: RunState) -> list[Group]:
-        """Moves `state` on by one step, and returns the groups that it has trained on."""
+    def run(self, state: RunState) -> dict[int, Group]:
+        """Moves `state` on by one step, and returns this rank's groups by their places in the step."""
         settings, policy = self.algorithm.settings, self.models.policy
         version, start = state.step, ranks.now()
 
@@ -33,36 +35,44 @@ class Step:
         collected = ranks.now()
         state.step, state.metrics = version + 1, {"step": version + 1} | metrics
         if self.callbacks.define("on_rollout"):
-            experiences = [e.with_lists() for group in groups for episode in group.episodes for e in episode]
+            experiences = [e.with_lists() for _, group in all_experiences(groups) for e in group]
             self.callbacks.call("on_rollout", state, experiences)
             ranks.meet()
 
         # Advantages. From here on, a tensor has one value for each action, that is, each sampled token.
-        data = StepData([group.episodes for group in groups], version, self.limits)
+        data = StepData({place: group.episodes for place, group in groups.items()}, version, self.limits)
         rollouts = data.rollouts(settings, self.algorithm.max_new_tokens)
         reference_logprobs, metrics = companions.consult(self.models, data, rollouts)
-        advantages = self.algorithm.advantages(rollouts)
+        advantages = self.algorithm.advantages(rollouts, data.whole_step)
         is_counted, has_signal = data.masks(rollouts)
         weights = data.loss_weights(is_counted, settings.average, self.algorithm.max_new_tokens)
         if critic := self.models.critic:
             metrics |= companions.train_critic(critic, data, rollouts, advantages, weights * has_signal)
         if settings.whiten:
-            advantages = whiten(advantages, has_signal)
+            advantages = whiten(advantages, has_signal, ranks.total)
         data.note_advantages(advantages)
         is_moved = is_counted & (advantages != 0)
-        metrics |= {"groups/no_signal": 1 - data.groups_with(is_moved) / len(groups), "lr": policy.engine.get_lr()[0]}
+        metrics |= {
+            "groups/no_signal": 1 - data.groups_with(is_moved) / data.all_groups,
+            "lr": policy.engine.get_lr()[0],
+        }
 
-        # Pack: each update's sequences into this rank's micro-batches.
+        # Pack: each update's sequences into micro-batches, which go to the ranks that train on them.
         updates = [] if version < settings.critic.warmup_steps else data.updates()
         kept = is_moved if self.algorithm.skips_zero_advantage else is_counted
-        plans = [data.pack(own & kept, policy.description, with_current=i == 0) for i, own in enumerate(updates)]
+        known = {
+            "advantages": advantages,
+            "reference_logprobs": reference_logprobs,
+            "old_logprobs": rollouts.old_logprobs,
+        }
+        loss = PolicyLoss(policy, self.algorithm, data, known)
+        plans = [loss.pack(own & kept, weights * own, is_first=i == 0) for i, own in enumerate(updates)]
 
         # Loss and update: forward and backward on each micro-batch, then the optimizer's step.
-        loss = PolicyLoss(policy, self.algorithm, data, rollouts, advantages, reference_logprobs)
         loss.prepare(plans)
         for _ in range(settings.epochs):
-            for own, batches in zip(updates, plans, strict=True):
-                policy.update(functools.partial(loss.of, weights=data.on_device(weights * own)), batches)
+            for batches in plans:
+                policy.update(loss.of, batches)
                 loss.updates += 1
         norm, skipped = policy.take_norms()
         metrics["updates/skipped"] = metrics.get("updates/skipped", 0) + skipped
@@ -73,5 +83,5 @@ class Step:
         end = ranks.now()
         state.metrics |= {"time/step": end - start, "time/rollout": collected - start, "time/train": end - collected}
         if settings.name != "sft":
-            state.metrics["rollout/tokens_per_s"] = data.actions / (collected - start)
+            state.metrics["rollout/tokens_per_s"] = int(ranks.total(torch.tensor(data.actions))) / (collected - start)
         return groups

@@ -1,9 +1,9 @@
-"""A step's experiences as flat tensors, one value an action, and as micro-batches that point into them."""
+"""A rank's groups of a step as flat tensors, one value an action."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,29 +14,15 @@ from ..algorithms.advantages import Rollouts, overlong_penalty
 from ..algorithms.losses import average_weights
 from ..config.algorithm import AlgorithmSettings
 from ..experience import Experience, episode_reward
-from ..kernels.padding import upload
 from ..model.description import ModelDescription
 from ..model.policy import Row
 from ..model.routing import Router, read_routes
 from ..runtime import ranks
-from .packing import plan_micro_batches
-
-# ZeRO needs as many passes on every rank. A rank that has run out computes this, with a weight of zero.
-FILLER = Row(np.zeros(3, np.int64), np.array([False, True, True]))
-FILLER_ACTIONS = 2
+from .dispatch import BatchLimits, MicroBatch, Parcel, dispatch
 
 
-class BatchLimits(NamedTuple):
-    device: torch.device
-    update_episodes: int
-    micro_batch_tokens: int
-    micro_batch_rows: int | None = None
-
-
-class MicroBatch(NamedTuple):
-    rows: list[Row]
-    places: Tensor  # of its actions among the step's; the filler's lie after those
-    sequence: Tensor  # each action's row
+def _repeated(values: Sequence[int] | np.ndarray, counts: Sequence[int] | np.ndarray) -> Tensor:
+    return torch.from_numpy(np.repeat(np.array(values, np.int64), np.array(counts, np.int64)))
 
 
 def _flat(parts: Iterable[list[float] | np.ndarray]) -> Tensor:
@@ -49,15 +35,6 @@ def row_of(e: Experience, routers: Sequence[Router]) -> Row:
     return Row(tokens, e.array("action_mask"), e.temperature or 1.0, routes, e.images)
 
 
-def _fetch_images(rows: list[Row], plan: list[list[list[int]]]) -> None:
-    """From the ranks that have sampled with them."""
-    wanted = ([image for batch in batches for i in batch for image in rows[i].images] for batches in plan)
-    parcels = ranks.deliver([{image.key: image.data for image in images if image.data} for images in wanted])
-    known = {key: data for parcel in parcels for key, data in parcel.items()}
-    for i in itertools.chain(*plan[dist.get_rank()]):
-        rows[i] = rows[i]._replace(images=[image._replace(data=known[image.key]) for image in rows[i].images])
-
-
 def _turn_rewards(e: Experience) -> list[float]:
     """They add up to `reward`, also if that was changed afterwards."""
     earlier = e.turn_rewards[:-1] or [0.0] * (len(e.turn_lengths) - 1)
@@ -65,17 +42,22 @@ def _turn_rewards(e: Experience) -> list[float]:
 
 
 class StepData:
-    """Every rank has all of it, and makes the same plans."""
+    """Of the groups that this rank has sampled, by their places in the step. All ranks call its methods together."""
 
-    def __init__(self, groups: Sequence[list[list[Experience]]], version: int, limits: BatchLimits) -> None:
+    def __init__(self, groups: Mapping[int, list[list[Experience]]], version: int, limits: BatchLimits) -> None:
         self.version, self.device, self._limits = version, limits.device, limits
-        self.episodes = [episode for group in groups for episode in group]
-        self.groups = torch.tensor([i for i, group in enumerate(groups) for _ in group])
+        sizes = {place: len(group) for place, group in groups.items()}
+        all_sizes = dict(sorted(ranks.exchange(list(sizes.items()))))
+        firsts = dict(zip(all_sizes, itertools.accumulate(all_sizes.values(), initial=0), strict=False))
+        self.all_groups, self._all_episodes = len(all_sizes), sum(all_sizes.values())
+        self.episodes = [episode for group in groups.values() for episode in group]
+        self.groups = _repeated(list(sizes), list(sizes.values()))
+        self._in_step = torch.tensor([firsts[p] + i for p in sizes for i in range(sizes[p])], dtype=torch.int64)
         self.sequences = [experience for episode in self.episodes for experience in episode]
         self.episode_of = [i for i, episode in enumerate(self.episodes) for _ in episode]
         self.starts = [0, *itertools.accumulate(e.action_count for e in self.sequences)]
         self.actions = self.starts[-1]
-        self.episode = torch.from_numpy(np.repeat(self.episode_of, np.diff(self.starts)))
+        self.episode = _repeated(self.episode_of, np.diff(self.starts))
         self.sampled_logprobs = _flat(e.array("logprobs") for e in self.sequences)
         self.is_current = _flat(e.array("versions") for e in self.sequences) == version
 
@@ -98,33 +80,46 @@ class StepData:
                 turn_rewards += by_turn
         by_action = np.zeros(self.actions)
         np.add.at(by_action, np.array(last_actions, np.int64), turn_rewards)
-        turn = torch.from_numpy(np.repeat(turns, turn_lengths))
+        turn = _repeated(turns, turn_lengths)
         return Rollouts(settings, _flat([rewards]), self.groups, self.episode, turn, torch.from_numpy(by_action))
+
+    def whole_step(self, own: Rollouts) -> tuple[Rollouts, Tensor]:
+        """All ranks' rollouts as one, and where this rank's actions lie in it."""
+        parts = ranks.exchange(
+            [(self._in_step, dataclasses.replace(own, settings=None, episode=self._in_step[own.episode]))]
+        )
+        by_episode = torch.cat([numbers for numbers, _ in parts]).argsort()
+        by_action = torch.cat([part.episode for _, part in parts]).argsort(stable=True)
+        whole = dataclasses.replace(own)
+        for name in (name for name, value in vars(own).items() if isinstance(value, Tensor)):
+            joined = torch.cat([getattr(part, name) for _, part in parts])
+            setattr(whole, name, joined[by_episode if name in ("rewards", "groups") else by_action])
+        return whole, torch.isin(whole.episode, self._in_step)
 
     def _sequences_with(self, is_wanted: Tensor) -> list[int]:
         """Those that have at least one of these actions."""
         before = np.concatenate(([0], is_wanted.numpy().cumsum()))
         return np.flatnonzero(np.diff(before[self.starts])).tolist()
 
-    def on_device(self, values: Tensor) -> Tensor:
-        """With zeros for the filler."""
-        return upload(torch.cat((values, values.new_zeros(FILLER_ACTIONS))), self.device, torch.float32)
-
     def updates(self) -> list[Tensor]:
         """Each one's actions, as a mask."""
         size = self._limits.update_episodes
-        return [self.episode // size == i for i in range(len(self.episodes) // size)]
+        update = (self._in_step // size)[self.episode]
+        return [update == i for i in range(self._all_episodes // size)]
 
     def masks(self, rollouts: Rollouts) -> tuple[Tensor, Tensor]:
         """The actions that count in the loss, and those of them that have a reward or a teacher."""
-        is_cut = torch.tensor([episode[-1].finish_reason == "length" for episode in self.episodes])
+        is_cut = torch.tensor([episode[-1].finish_reason == "length" for episode in self.episodes], dtype=torch.bool)
         is_counted = ~(is_cut & rollouts.settings.mask_truncated)[self.episode]
         is_rewarded = ~rollouts.rewards.isnan()[self.episode]
         return is_counted, is_counted if rollouts.settings.advantage == "teacher" else is_counted & is_rewarded
 
     def loss_weights(self, is_counted: Tensor, average: str, max_new_tokens: int) -> Tensor:
         """An update's loss is a weighted sum, so it does not matter how its actions are dealt to batches and ranks."""
-        parts = [average_weights(self.episode[own], is_counted[own], average, max_new_tokens) for own in self.updates()]
+        parts = [
+            average_weights(self.episode[own], is_counted[own], average, max_new_tokens, ranks.total)
+            for own in self.updates()
+        ]
         return torch.cat(parts)
 
     def note_advantages(self, advantages: Tensor) -> None:
@@ -134,30 +129,29 @@ class StepData:
             experience.info["advantage"] = round(mean, 5) + 0.0
 
     def groups_with(self, is_wanted: Tensor) -> int:
-        return len(self.groups[self.episode[is_wanted].unique_consecutive()].unique())
+        """On all ranks."""
+        return int(ranks.total(torch.tensor(len(self.groups[self.episode[is_wanted].unique_consecutive()].unique()))))
 
     def pack(
-        self, is_wanted: Tensor, model: ModelDescription, with_current: bool = False, replays: bool = True
+        self,
+        is_wanted: Tensor,
+        model: ModelDescription,
+        values: Mapping[str, Tensor],
+        with_current: bool = False,
+        replays: bool = True,
     ) -> list[MicroBatch]:
-        """This rank's share of the sequences that have one of these actions. Only the policy `replays` their routes."""
-        budget, max_rows = self._limits.micro_batch_tokens, self._limits.micro_batch_rows
-        chosen = self._sequences_with(is_wanted)
-        if with_current and not self.is_current[is_wanted].any():  # so that logprob_gap is measured
-            chosen = sorted({*chosen, *self._sequences_with(self.is_current)[:1]})
+        """This rank's share of all ranks' sequences that have a wanted action, with their `values` of each action.
+
+        Only the policy `replays` their routes.
+        """
+        chosen, group_of = self._sequences_with(is_wanted), self.groups[self.episode_of].tolist()
+        if with_current and not ranks.total(self.is_current[is_wanted].sum()):  # so that logprob_gap is measured
+            first = [(group_of[i], i) for i in self._sequences_with(self.is_current)[:1]]
+            chosen = sorted({*chosen, *(i for group, i in sorted(ranks.exchange(first))[:1] if (group, i) in first)})
         routers = list(model.routers.values()) if replays and model.can_pack else []
-        rows = [row_of(self.sequences[i], routers) for i in chosen]
-        group_of = self.groups[[self.episode_of[i] for i in chosen]].tolist()
-        groups = [list(group) for _, group in itertools.groupby(range(len(chosen)), group_of.__getitem__)]
-        inputs = [row.inputs() for row in rows]
-        if inputs and not model.can_pack:  # every row is as long as the longest
-            max_rows = min(max_rows or len(rows), max(1, budget // max(map(len, inputs))))
-        batches, plan = [], plan_micro_batches(inputs, groups, budget, dist.get_world_size(), max_rows)
-        if model.vision:
-            _fetch_images(rows, plan)
-        for members in plan[dist.get_rank()]:
-            places = [np.arange(self.starts[chosen[i]], self.starts[chosen[i] + 1]) for i in members]
-            places = places or [self.actions + np.arange(FILLER_ACTIONS)]
-            sequence = np.repeat(np.arange(len(places)), [len(each) for each in places])
-            tensors = upload(np.concatenate(places), self.device), upload(sequence, self.device)
-            batches.append(MicroBatch([rows[i] for i in members] or [FILLER], *tensors))
-        return batches
+        table = np.array([each.numpy() for each in values.values()], np.float32).reshape(len(values), self.actions)
+        rank, parcels = dist.get_rank(), []
+        for i in chosen:
+            start, end = self.starts[i : i + 2]
+            parcels.append(Parcel(row_of(self.sequences[i], routers), group_of[i], (rank, start), table[:, start:end]))
+        return dispatch(parcels, list(values), self._limits, is_padded=not model.can_pack)

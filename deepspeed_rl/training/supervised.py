@@ -1,6 +1,8 @@
 """Supervised training: the rows' own replies take the place of a rollout. Evaluation may still sample."""
 
-import statistics
+from collections.abc import Iterable
+
+import torch
 
 from ..data.demonstrations import demonstration
 from ..data.order import eval_tasks
@@ -10,28 +12,33 @@ from ..runtime import ranks
 from ..workflows.results import Group, Status
 from .collector import Collector
 from .companions import for_each_action
-from .step_data import BatchLimits, StepData
+from .dispatch import BatchLimits
+from .step_data import StepData
 
 
 class Demonstrations(Collector):
-    """Every rank reads the same rows, so nothing is exchanged."""
+    """The rows are dealt to the ranks in turn."""
 
-    def next_step(self) -> tuple[list[Group], Metrics]:
-        groups = [self._group(*self._stream.draw()) for _ in range(self._rl.prompts_per_step)]
+    def next_step(self) -> tuple[dict[int, Group], Metrics]:
+        groups = self._own_groups(self._stream.draw() for _ in range(self._rl.prompts_per_step))
         self._end_step(0)
-        lengths = (sum(e.action_count for e in group.episodes[0]) for group in groups)
-        return groups, {"response/length": statistics.fmean(lengths)}
+        lengths = [sum(e.action_count for e in group.episodes[0]) for group in groups.values()]
+        return groups, {"response/length": ranks.mean(torch.tensor(lengths))}
 
     def evaluate(self) -> tuple[list[Group], Metrics]:
         return super().evaluate() if any(source.reward for source in self._sources) else ([], {})
 
     def held_out_loss(self, engine: object, limits: BatchLimits) -> Metrics:
-        start, groups = ranks.now(), [self._group(*each) for each in eval_tasks(self._sources, self._rl.seed)]
-        logprobs = for_each_action(engine, StepData([group.episodes for group in groups], 0, limits))
-        return {"eval/loss": -float(logprobs.mean()), "time/eval": ranks.now() - start}
+        start, groups = ranks.now(), self._own_groups(eval_tasks(self._sources, self._rl.seed))
+        data = StepData({place: group.episodes for place, group in groups.items()}, 0, limits)
+        return {"eval/loss": -ranks.mean(for_each_action(engine, data)), "time/eval": ranks.now() - start}
 
-    def _group(self, source: int, task: Task) -> Group:
-        limits = self.engine.limits
-        return Group(
-            source, task, Status(True, {}), [demonstration(task, self.engine.tokenizer, limits.eos_ids, limits.context)]
-        )
+    def _own_groups(self, tasks: Iterable[tuple[int, Task]]) -> dict[int, Group]:
+        tokenizer, limits = self.engine.tokenizer, self.engine.limits
+        return {
+            place: Group(
+                source, task, Status(True, {}), [demonstration(task, tokenizer, limits.eos_ids, limits.context)]
+            )
+            for place, (source, task) in enumerate(tasks)
+            if place % self._players == self._rank
+        }

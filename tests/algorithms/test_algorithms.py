@@ -11,7 +11,8 @@ from deepspeed_rl.algorithms import losses
 from deepspeed_rl.algorithms.advantages import ADVANTAGES, Rollouts, whiten
 from deepspeed_rl.config.algorithm import PRESETS, AlgorithmSettings
 from deepspeed_rl.experience import Experience
-from deepspeed_rl.training.step_data import BatchLimits, StepData
+from deepspeed_rl.training.dispatch import BatchLimits
+from deepspeed_rl.training.step_data import StepData
 
 NONE = math.nan
 
@@ -206,7 +207,7 @@ def test_a_turns_reward_lies_on_the_nearest_action_of_its_own_episode(form):
         [sequence([0], [8.0])],
         [sequence([0, 2], [16.0, 32.0])],
     ]
-    rollouts = StepData([episodes], 0, BatchLimits(torch.device("cpu"), 1, 99)).rollouts(
+    rollouts = StepData({0: episodes}, 0, BatchLimits(torch.device("cpu"), 1, 99)).rollouts(
         AlgorithmSettings(overlong_penalty=0), 100
     )
     assert rollouts.rewards.tolist() == [7, 8, 48] and rollouts.episode.tolist() == [0, 0, 0, 2, 2]

@@ -7,7 +7,7 @@ import torch
 
 from deepspeed_rl.model.layouts import share_prefixes
 from deepspeed_rl.model.policy import Row
-from deepspeed_rl.training.packing import plan_micro_batches
+from deepspeed_rl.training.packing import deal, pieces_of
 
 CPU = torch.device("cpu")
 
@@ -33,6 +33,12 @@ def test_every_common_prefix_is_packed_once(seed):
     for sequence, place in zip(sequences, places, strict=True):
         assert packed.tokens[place].tolist() == sequence.tolist()
         assert packed.positions[place].tolist() == list(range(len(sequence)))
+
+
+def plan_micro_batches(sequences, groups, budget, ranks, max_rows=None):
+    pieces = [piece for group in groups for piece in pieces_of(group, sequences, budget, max_rows or 999)]
+    plan = deal([p.tokens for p in pieces], [len(p.rows) for p in pieces], budget, ranks, max_rows or 999)
+    return [[[row for i in batch for row in pieces[i].rows] for batch in rank] for rank in plan]
 
 
 def test_plans_hold_every_row_once_within_the_budget():

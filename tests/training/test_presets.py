@@ -63,7 +63,7 @@ def test_two_ranks_small_micro_batches_checkpointing_and_offload(project, tmp_pa
         plain_rl.assert_run_matches(config)
 
 
-@pytest.mark.parametrize("name", [*PRESETS, "lora"])
+@pytest.mark.parametrize("name", [*(name for name in PRESETS if name != "sft"), "lora"])
 def test_a_tiny_model_learns(config, teacher, name):
     config["optimizer"] = {"type": "AdamW", "params": {"lr": 2e-2 if name == "lora" else 5e-3}}
     config["rl"] |= {

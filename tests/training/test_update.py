@@ -17,9 +17,9 @@ from deepspeed_rl.experience import ExperienceId
 from deepspeed_rl.runtime import ranks
 from deepspeed_rl.training.algorithm import Algorithm
 from deepspeed_rl.training.callbacks import Callbacks, RunState
+from deepspeed_rl.training.dispatch import BatchLimits
 from deepspeed_rl.training.learner import Learner, build_engine
 from deepspeed_rl.training.step import Step
-from deepspeed_rl.training.step_data import BatchLimits
 
 
 def experience(task, reward, prompt, actions):
@@ -44,7 +44,7 @@ def updater(model, experiences, budget=99, rl=None, **config):
     def on_episodes_of_one_sequence(experiences, version=0):
         tasks = itertools.groupby(experiences, lambda e: e.id.task)
         groups = [SimpleNamespace(episodes=[[e] for e in group]) for _, group in tasks]
-        collector, state = Mock(next_step=lambda: (groups, {})), RunState(0)
+        collector, state = Mock(next_step=lambda: (dict(enumerate(groups)), {})), RunState(0)
         state.step = version
         Step(collector, models, Algorithm(config.rl, Path()), limits, Callbacks([])).run(state)
         return {key: value for key, value in state.metrics.items() if not key.startswith(("time/", "rollout/"))}

@@ -51,11 +51,14 @@ class LocalEngine(StreamingEngine):
     def _build(self, twin: Twin) -> None:
         """Prepares a new twin, whose weights are gathered."""
 
+    def _new_twin(self) -> Twin:
+        return Twin(self._source, self._attention or stock_attention(self._source))
+
     def _wake(self) -> None:
         twin = self._twin
         with decoding(self._source.device):
             if twin is None or twin.is_stale():
-                self._twin, twin = None, Twin(self._source, self._attention or stock_attention(self._source))
+                self._twin, twin = None, self._new_twin()
             try:
                 twin.gather()
                 if self._twin is None:

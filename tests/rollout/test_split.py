@@ -1,0 +1,182 @@
+"""Decoding on split weights, on real ranks, against one rank and plain PyTorch."""
+
+import os
+import signal
+from pathlib import Path
+
+import families
+import plain_grpo
+import pytest
+import ranks
+import runs
+import tiny
+import torch
+
+from deepspeed_rl import Trainer
+from deepspeed_rl.errors import InputError
+
+KINDS = {
+    "dense": ("qwen2", {"tie_word_embeddings": True, "vocab_size": 33}),
+    "experts": ("qwen3_moe", families.TODAY["qwen3_moe"] | {"attention_bias": True}),
+    "recurrent": ("qwen3_5_text", families.DELTA),
+}
+LAYOUTS = (2, 2), (4, 2), (4, 4)  # ranks, and how many decode together
+
+pytestmark = pytest.mark.xdist_group("split")
+
+
+def split(config, size, **rl):
+    config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 40}
+    config["rl"] |= {"reward_workers": 0} | rl
+    config["rl"]["rollout"] = config["rl"].get("rollout", {}) | {"tensor_parallel": size}
+    return config
+
+
+def final(config):
+    return plain_grpo.load(Path(config["rl"]["output_dir"], "final"))
+
+
+def samples(config):
+    return tiny.read_lines(Path(config["rl"]["output_dir"], "samples.jsonl"))
+
+
+@pytest.fixture(scope="module")
+def trained(project, tmp_path_factory):
+    folder, configs = tmp_path_factory.mktemp("split"), {}
+    for name, (kind, overrides) in KINDS.items():
+        model = tiny.model(kind, **overrides)
+        tiny.perturb(model, 0.05)  # biases start at 0
+        model.save_pretrained(folder / name)
+        tiny.tokenizer().save_pretrained(folder / name)
+        for count, size in (1, 1), *LAYOUTS:
+            config = tiny.config(project, folder / f"{name} {count} {size}")
+            configs[name, count, size] = split(config, size, model=str(folder / name), steps=1, checkpoint={"keep": 0})
+    for count in 1, 2, 4:
+        ranks.train(count, *(config for key, config in configs.items() if key[1] == count), graphs=True)
+    return configs
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", KINDS)
+def test_samples_and_gradient_are_one_ranks(trained, name, layout):
+    ours, alone = trained[(name, *layout)], trained[name, 1, 1]
+    assert samples(ours) == samples(alone)
+    plain_grpo.assert_run_matches(ours)
+    torch.testing.assert_close(final(ours).state_dict(), final(alone).state_dict(), atol=1e-6, rtol=0)  # lr is 0.1
+
+
+def own_loop(cases):
+    """Each rank has prompts of its own, and one has a bad request."""
+    import deepspeed
+
+    from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
+    from deepspeed_rl.runtime.ranks import join
+
+    join(tiny.DEVICE)
+    rank, zero = int(os.environ["RANK"]), {"stage": 3, "stage3_param_persistence_threshold": 0}
+    for kind, overrides in cases.items():
+        plain, model = tiny.model(kind, **overrides), tiny.model(kind, **overrides)
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+        engine = deepspeed.initialize(model=model, config=config)[0]
+        rollout = build_rollout(RolloutConfig(tensor_parallel=2, kv_cache_tokens=64 + rank, fp32_head=True), engine)
+        request = tiny.request(tiny.prompts(3, 9 + rank, seed=rank))
+        tiny.assert_plain_logprobs(
+            plain, rollout.generate(request, SamplingConfig(4 + 9 * rank, n_samples_per_prompt=3))
+        )
+        with pytest.raises(ValueError, match="KV cache") if rank else torch.no_grad():
+            rollout.generate(request, SamplingConfig(2 + 90 * rank))
+        with rollout.awake():
+            if rank:
+                expected = tiny.plain_logprobs(plain, [3], [4, 5, 6], 0.5).tolist()
+                assert rollout.logprobs([3, 4, 5, 6], 0.5) == pytest.approx(expected, abs=1e-4)
+
+
+def test_every_family_decodes_split_in_a_loop_of_ones_own():
+    kinds = *families.TODAY, "phi3", "olmo2", "gpt_neox", "llama", "mamba", "mixtral"
+    ranks.succeed(ranks.Ranks(2, own_loop, {kind: families.PACKED[kind] for kind in kinds}))
+
+
+def watch_memory(config, most):
+    """The largest count of weights that the rank holds: as loaded, to decode, and in a part that it saves."""
+    from deepspeed_rl.checkpoint import export
+    from deepspeed_rl.model import twin, zero
+    from deepspeed_rl.training import models
+
+    def note(owner, name, tensors):
+        def noting(*args, **kwargs):
+            storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors(*args)}
+            seen[name] = max(seen.get(name, 0), sum(storages.values()))
+            return function(*args, **kwargs)
+
+        function = getattr(owner, name)
+        setattr(owner, name, noting)
+
+    seen = {}
+    note(models, "fingerprint", lambda model: [x for p in model.parameters() for x in (p, zero.stored(p))])
+    note(models, "examine", lambda model: model.parameters())
+    note(twin.Twin, "gather", lambda self: [self.arena.bytes])
+    note(export, "add_layers", lambda part, _: part.parameters())
+    trainer = Trainer(config)
+    trainer.train()
+    assert os.environ["RANK"] != "0" or len(seen) == 4
+    assert all(size < most for size in seen.values()), (seen, most)
+    assert trainer._job.memory_plan().gathered == pytest.approx(seen["gather"], rel=0.02)
+
+
+def test_no_rank_holds_much_more_than_its_share(config, tmp_path, tokenizer):
+    sizes = {"hidden_size": 128, "num_hidden_layers": 8, "num_key_value_heads": 4, "moe_intermediate_size": 128}
+    model = tiny.model("qwen3_moe", **families.TODAY["qwen3_moe"] | sizes, initializer_range=0.05)
+    model.bfloat16().save_pretrained(tmp_path / "model")  # so that nothing is a view of the file
+    tokenizer.save_pretrained(tmp_path / "model")
+    split(config, 4, model=str(tmp_path / "model"), steps=1, checkpoint={"keep": 0})
+    ranks.succeed(ranks.Ranks(4, watch_memory, config, 1.1 * 4 * model.num_parameters() / 4))
+    plain_grpo.assert_run_matches(config)
+
+
+def evaluate(config):
+    *_, last = tiny.read_lines(Path(config["rl"]["output_dir"], "metrics.jsonl"))
+    assert Trainer(config).evaluate()["eval/reward"] == last["eval/reward"]
+    assert Trainer(config).evaluate(0)["eval/reward"] >= 0
+
+
+def test_lora_merging_evaluation_and_resuming_with_another_size(project, tmp_path):
+    peft = pytest.importorskip("peft")
+    model = families.save("qwen3_moe", families.TODAY["qwen3_moe"], tmp_path / "model")
+    lora = {"r": 2, "target_modules": ["q_proj", "k_proj", "o_proj"], "target_parameters": ["experts.down_proj"]}
+    alone = split(runs.lasting(project, tmp_path / "alone", 3, steps=3), 1, model=model, lora=lora)
+    alone["optimizer"] = {"type": "SGD", "params": {"lr": 0.5}}
+    alone["rl"]["data"]["eval"] = alone["rl"]["data"]["train"]
+    merged = split(runs.varied(alone, output_dir=str(tmp_path / "merged"), lora=lora | {"merge": True}), 2)
+    resumed = runs.varied(alone, output_dir=str(tmp_path / "resumed"))
+    ranks.train(2, merged, runs.varied(resumed, steps=1), split(runs.varied(resumed), 2), alone)
+    assert samples(merged) == samples(resumed) == samples(alone)
+    ids = torch.tensor(tiny.prompts(9))
+    expected, ours = (
+        peft.PeftModel.from_pretrained(plain_grpo.load(model), tmp_path / x / "final") for x in ("alone", "resumed")
+    )
+    assert not expected(ids).logits.allclose(plain_grpo.load(model)(ids).logits, atol=1e-2)
+    for each in ours, final(merged):
+        torch.testing.assert_close(each(ids).logits, expected(ids).logits, atol=1e-4, rtol=0)
+    ranks.succeed(ranks.Ranks(2, evaluate, merged))
+
+
+def test_stale_failing_episodes_an_idle_group_and_a_killed_rank(project, tmp_path):
+    config = split(runs.unruly(project, tmp_path / "run", 2, failures=0.2), 2, max_concurrent_rollouts=2, steps=4)
+    config["rl"]["checkpoint"] = {"every": 1}
+    with ranks.start(4, config) as started:
+        started.wait_until(lambda: ranks.logged_steps(config) >= 1)
+        os.kill(started.processes[1].pid, signal.SIGKILL)
+        assert all(started.wait(60))
+    ranks.succeed(ranks.start(4, config))
+    rows = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    assert (
+        len(rows) == 4 and any(row["tasks/failed"] for row in rows) and max(row["staleness/max"] for row in rows) <= 2
+    )
+    assert all((row["logprob_gap"] or 0) < 1e-4 for row in rows)
+
+
+@pytest.mark.parametrize(("stage", "message"), [(2, "stage to 3"), (3, "does not divide the 1 ranks")])
+def test_what_cannot_be_split_is_refused(config, stage, message):
+    split(config, 2)["zero_optimization"]["stage"] = stage
+    with pytest.raises(InputError, match=message):
+        Trainer(config)
