@@ -7,28 +7,33 @@ host the least time to hide in. The other ranks' experiences are copies of this 
 """
 
 import argparse
-import functools
 import pickle
 import statistics
 import tempfile
+import threading
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest.mock import Mock, patch
 
 import torch
 from step import setting
-from workloads import WORKLOADS, add_tuning_option, machine, print_table, turn_off
+from workloads import add_tuning_option, machine, print_table, turn_off
 
 from deepspeed_rl import Callback, Trainer
-from deepspeed_rl.experience import Experience, Task, episodes_of
 from deepspeed_rl.model.memory_plan import MOST_TOKENS
 from deepspeed_rl.output.metrics import step_metrics
 from deepspeed_rl.rollout import decoder, graphs
 from deepspeed_rl.rollout.engines import hybrid
+from deepspeed_rl.runtime import ranks
 from deepspeed_rl.runtime.memory import sparing_old_objects
 from deepspeed_rl.training import collector
+from deepspeed_rl.training.callbacks import Callbacks, RunState
+from deepspeed_rl.training.dispatch import BatchLimits
 from deepspeed_rl.training.learner import Learner
-from deepspeed_rl.training.step_data import BatchLimits, StepData
+from deepspeed_rl.training.step import Step
+from deepspeed_rl.training.step_data import StepData
 from deepspeed_rl.workflows.results import Group
 
 WORKLOAD = "tiny-standard"
@@ -62,21 +67,71 @@ class DeviceQueue(Callback):
         self._busy = 0.0
 
 
-def plan_update(share: bytes, ranks: int, settings: Any) -> float:
-    """From the exchanged bytes to this rank's micro-batches."""
-    with patch("torch.distributed.get_world_size", return_value=ranks), sparing_old_objects():
-        start = time.perf_counter()
-        groups = [
-            Group(0, Task(), status, episodes_of(map(Experience.from_record, records)))
-            for _ in range(ranks)
-            for status, records in pickle.loads(share)
-        ]
-        step_metrics(groups, [], [], 0)
-        limits = BatchLimits(torch.device("cpu"), 1, MOST_TOKENS["cuda"])
-        data = StepData([group.episodes for group in groups], 0, limits)
-        data.rollouts(settings, WORKLOADS[WORKLOAD].new_tokens)
-        data.pack(torch.ones(data.actions, dtype=torch.bool), Mock(can_pack=True))
-        return time.perf_counter() - start
+class Ranks:
+    """Threads play all ranks once, and note what the first receives. That one then runs alone, on the same bytes."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.own = count, threading.local()
+        self.received: list[list[bytes]] = []
+        self._sent, self._barrier = [list[bytes]()] * count, threading.Barrier(count)
+        self._replayed: Iterator[list[bytes]] | None = None
+
+    def deliver(self, parcels: list[Any]) -> list[Any]:
+        return self._transfer(list(map(pickle.dumps, parcels)))
+
+    def exchange(self, items: list[Any]) -> list[Any]:
+        return [item for part in self._transfer([pickle.dumps(items)] * self.count) for item in part]
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        return torch.tensor(self.exchange([values.tolist()]), dtype=values.dtype).sum(0)
+
+    def _transfer(self, sent: list[bytes]) -> list[Any]:
+        if self._replayed:
+            return list(map(pickle.loads, next(self._replayed)))
+        self._sent[self.own.rank] = sent
+        self._barrier.wait()
+        received = [each[self.own.rank] for each in self._sent]
+        self.received += [received] if self.own.rank == 0 else []
+        self._barrier.wait()
+        return list(map(pickle.loads, received))
+
+    def time(self, work: Callable[[], None]) -> float:
+        def as_rank(rank: int) -> float:
+            self.own.rank, start = rank, time.perf_counter()
+            work()
+            return time.perf_counter() - start
+
+        def alone() -> float:
+            self._replayed = iter(self.received)
+            return as_rank(0)
+
+        with (
+            patch.multiple(ranks, deliver=self.deliver, exchange=self.exchange, total=self.total),
+            patch.multiple(torch.distributed, get_world_size=lambda: self.count, get_rank=lambda: self.own.rank),
+            ThreadPoolExecutor(self.count) as pool,
+            sparing_old_objects(),
+        ):
+            list(pool.map(as_rank, range(self.count)))
+            return min(alone() for _ in range(5))
+
+
+def plan_update(groups: list[Group], count: int, trainer: Trainer) -> dict[str, float]:
+    """All of a step but decoding and the passes: from a rank's scored groups to its micro-batches."""
+    simulated, job = Ranks(count), trainer._job
+
+    def next_step() -> tuple[dict[int, Group], dict[str, float]]:
+        own = {simulated.own.rank + i * count: group for i, group in enumerate(groups)}
+        sorted(ranks.exchange([(place, *collector.verdict_on(group)) for place, group in own.items()]))
+        return own, step_metrics(groups, [], job.sources, 0)
+
+    policy = Mock(description=Mock(can_pack=True, routers={}), take_norms=lambda: (0, 0))
+    policy.engine.get_lr.return_value = [0]
+    limits = BatchLimits(torch.device("cpu"), count * sum(len(group.episodes) for group in groups), MOST_TOKENS["cuda"])
+    models = Mock(policy=policy, teacher=None, critic=None)
+    step = Step(Mock(next_step=next_step), models, job.algorithm, limits, Callbacks([]))
+    with patch.object(type(job.algorithm), "skips_zero_advantage", False), patch("torch.distributed.all_reduce"):
+        seconds = simulated.time(lambda: step.run(RunState(0)))
+    return {"ms": 1000 * seconds, "MB received": sum(len(part) for each in simulated.received for part in each) / 1e6}
 
 
 def main() -> None:
@@ -92,7 +147,9 @@ def main() -> None:
         patch.object(graphs, "can_capture", return_value=True),
         patch.object(graphs, "GraphRecorder") as recorder,
         patch.object(decoder, "Burst", device.burst_class()),
-        patch.object(hybrid, "prefill", lambda _, parts, __: device.add(sum(len(p.tokens) for p in parts) * PREFILL)),
+        patch.object(
+            hybrid, "prefill", lambda _, __, parts, *___: device.add(sum(len(p.tokens) for p in parts) * PREFILL)
+        ),
         patch.object(Learner, "update"),
         patch.object(StepData, "pack", return_value=[]),
         patch.object(collector, "step_metrics", wraps=step_metrics) as metrics,
@@ -100,13 +157,11 @@ def main() -> None:
         recorder().capture.return_value = lambda: device.add(DECODE_STEP)
         trainer = Trainer(config, **objects, callbacks=[device])
         history = trainer.train()[2:]
-    groups = metrics.call_args.args[0]
-    share = pickle.dumps([(group.status, [each.to_record() for (each,) in group.episodes]) for group in groups])
-    plan = functools.partial(plan_update, share, settings=trainer._job.algorithm.settings)
-    rows = {"a rollout": statistics.median(row["idle"] for row in history)}
-    rows |= {f"planning the update, ranks: {ranks}": min(plan(ranks) for _ in range(3)) for ranks in (1, 8, 64)}
+    rows = {"a rollout": {"ms": 1000 * statistics.median(row["idle"] for row in history)}}
+    for count in 1, 8, 64:
+        rows[f"planning the update, ranks: {count}"] = plan_update(metrics.call_args.args[0], count, trainer)
     print("On", machine())
-    print_table({name: {"ms": 1000 * seconds} for name, seconds in rows.items()})
+    print_table(rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """An estimate of a rank's memory, made before any weights are loaded, and the sizes that follow from it."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,7 +35,7 @@ STATE_SHARE = 0.5  # of the cache's memory, at most
 PLACES_PER_ROW = 1.5  # its own state, and its share of prompts' and of finished turns'
 GATHERED_LAYERS = 3  # under ZeRO-3: the one that runs, its gradient, and the next
 TILES_A_BUDGET = 4
-LONG_PASS_STREAMS = 4  # tensors of the model's width, beside a layer's activations: outputs and gradients
+LONG_PASS_STREAMS = 6  # tensors of the model's width, beside a layer's activations: outputs and gradients
 DECODE_SHARE = 0.8  # of the memory, for advice that leaves room for a cache
 SMALLEST_SLOT = 64  # bytes; some models cache nothing for a token
 
@@ -204,9 +205,10 @@ class MemoryPlan:
         return sum(self.held.values()) + gradients + weights + self._sequence * token + state
 
     def _advice_to_decode(self) -> str:
-        sizes = (size for size in range(2, self._ranks + 1) if self._ranks % size == 0 and self._is_gathered)
-        if size := next((size for size in sizes if self._to_decode(size) <= DECODE_SHARE * self.at_hand), None):
-            return f"Set rl.rollout.tensor_parallel to {size}"
+        sizes = [size for size in range(2, self._ranks + 1) if self._ranks % size == 0 and self._is_gathered]
+        for share, size in itertools.product((DECODE_SHARE, 1), sizes):
+            if self._to_decode(size) <= share * self.at_hand:
+                return f"Set rl.rollout.tensor_parallel to {size}"
         return f"Lower rl.sampling.max_new_tokens, {TO_HOLD_LESS}"
 
     def rollout(self, model: ModelDescription) -> RolloutConfig:

@@ -42,16 +42,9 @@ class _Admitted(NamedTuple):
         return Group(self.source, self.task, status, episodes_of(experiences))
 
 
-class Verdict(NamedTuple):
-    """What every rank needs to know of a group."""
-
-    ok: bool
-    message: str | None
-    rewards: int  # different ones
-
-    @classmethod
-    def on(cls, group: Group) -> "Verdict":
-        return cls(group.status.ok, group.status.message, len(set(map(episode_reward, group.episodes)) - {None}))
+def verdict_on(group: Group) -> tuple[bool, str | None, int]:
+    """What every rank needs to know: whether it was played, why not, and how many different rewards it has."""
+    return group.status.ok, group.status.message, len(set(map(episode_reward, group.episodes)) - {None})
 
 
 def all_experiences(groups: Mapping[int, Group]) -> list[tuple[int, list[Experience]]]:
@@ -96,11 +89,12 @@ class Collector:
                     self._admit(index)
                 oldest = self.admissions.oldest(missing)
                 mine = self._finish([self._buffer[index] for index in oldest])
-                for i, verdict in sorted(ranks.exchange([(i, Verdict.on(group)) for i, group in mine.items()])):
-                    self._check(verdict, self._sources[self._buffer[oldest[i]].source])
-                    if verdict.ok and may_filter and verdict.rewards < 2:
+                verdicts = ranks.exchange([(i, *verdict_on(group)) for i, group in mine.items()])
+                for i, ok, message, rewards in sorted(verdicts):
+                    self._check(self._sources[self._buffer[oldest[i]].source], ok, message, rewards)
+                    if ok and may_filter and rewards < 2:
                         may_filter -= 1
-                    elif verdict.ok:
+                    elif ok:
                         groups |= {taken: mine[i]} if i in mine else {}
                         taken += 1
                         continue
@@ -234,16 +228,16 @@ class Collector:
             elif source.workflow and pairs and all(episode_reward(episode) is None for _, episode in pairs):
                 warn_once("A workflow gave no reward. Return model.experiences(reward), or set rl.reward.")
 
-    def _check(self, last: Verdict, source: Source) -> None:
-        self._recent.append(last.ok)
-        failures, tasks = self._recent.count(False) if not last.ok else 0, len(self._recent)
+    def _check(self, source: Source, ok: bool, message: str | None, rewards: int) -> None:
+        self._recent.append(ok)
+        failures, tasks = 0 if ok else self._recent.count(False), len(self._recent)
         if tasks == self._recent.maxlen and failures >= MOST_FAILURES * tasks:
             raise InputError(
                 f"{failures} of the last {tasks} tasks failed, so training stops. The last error, whose traceback "
-                f"is logged above: {last.message!r}"
+                f"is logged above: {message!r}"
             )
-        if last.ok and source.reward and self._rl.algorithm.advantage != "teacher":
-            self._unscored.append(not last.rewards)
+        if ok and source.reward and self._rl.algorithm.advantage != "teacher":
+            self._unscored.append(not rewards)
             if len(self._unscored) == self._unscored.maxlen and all(self._unscored):
                 raise InputError(
                     f"No sample of the last {len(self._unscored)} groups got a reward, so training stops. The reward "

@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
 from deepspeed_rl.kernels import packed_attention
 from deepspeed_rl.model.forward import compile_layers
+from deepspeed_rl.model.long_passes import LongPass, allow_long_passes
 from deepspeed_rl.model.policy import Row
 
 
@@ -89,3 +90,22 @@ def test_experts_and_sinks_compile_for_training_with_replay(compiler, has_adapte
         policy(rows, meta, torch.ones(2, 4, device=meta).unbind()).sum().backward()
     assert "flash_attention" in compiler.graphs[-1].code and "expert_product" in compiler.graphs[-1].code
     assert all(parameter.grad is not None for parameter in policy.parameters() if parameter.requires_grad)
+
+
+def test_short_passes_stay_compiled_beside_long_ones(monkeypatch):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
+    model = tiny.model()
+    policy = tiny.policy(model)
+    compile_layers(policy.model)
+    allow_long_passes(policy.model, LongPass(above=20, tile=8), is_checkpointed=False)
+    counts = []
+    for (tokens,) in (tiny.prompts(length) for length in (9, 50, 15, 61)):
+        ours = policy([Row(np.array(tokens), np.arange(len(tokens)) > 0)], tiny.DEVICE)[0].sum()
+        plain = tiny.plain_logprobs(model, tokens[:1], tokens[1:]).sum()
+        gradients = (torch.autograd.grad(each, list(model.parameters())) for each in (ours, plain))
+        torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+        counts.append(counter.frame_count)
+    assert counts[0] and counts[1] == counts[3]
+    torch.compiler.reset()

@@ -8,6 +8,7 @@ import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.model import long_passes, memory_plan
@@ -35,9 +36,14 @@ class DeviceMemory(TorchDispatchMode):
 def test_four_times_the_budget_trains_within_the_plan(config, tmp_path, monkeypatch):
     shape = {"num_hidden_layers": 24, "intermediate_size": 256, "max_position_embeddings": 4096}
     config["rl"] |= {"model": families.save("qwen2", shape | {"initializer_range": 0.05}, tmp_path / "model")}
-    config["rl"] |= {"steps": 1, "prompts_per_step": 1, "memory_limit_gb": 0.0175, "rollout": {"engine": "stub"}}
+    config["rl"] |= {
+        "steps": 1,
+        "prompts_per_step": 1,
+        "memory_limit_gb": 0.0175,
+        "rollout": {"engine": "stub", "kv_cache_tokens": 4096},
+    }
     config["rl"]["sampling"]["n_samples_per_prompt"] = 2
-    config["rl"]["rollout"]["options"] = {"replies": lambda *_, replies=iter(["12", "ab"]): next(replies)}
+    config["rl"]["rollout"]["options"] = {"replies": ["12", "ab"]}
     monkeypatch.setattr(memory_plan.MemoryPlan, "check", lambda _: None)  # its KV cache would not fit
     memory, update, to_host = DeviceMemory(), Learner.update, long_passes.to_host
 
@@ -46,21 +52,19 @@ def test_four_times_the_budget_trains_within_the_plan(config, tmp_path, monkeypa
         result, memory.is_on_host = to_host(tensor), False
         return result
 
-    monkeypatch.setattr(long_passes, "to_host", on_host)
-    monkeypatch.setattr(Learner, "update", lambda *given: run(*given))
-
-    def run(*given):
+    def watched(*given):
         with memory:
             update(*given)
 
-    trainer = Trainer(config, data=[{"prompt": "1+2=3, " * 300}])
+    monkeypatch.setattr(long_passes, "to_host", on_host)
+    monkeypatch.setattr(Learner, "update", watched)
+    trainer = Trainer(config, data=[{"prompt": "1+2=3," * 590}])
     plan = trainer._job.memory_plan()
-    print(plan, plan.long_pass)
-    assert plan.is_checkpointed and 4 * plan.long_pass.above < 2100
+    assert plan.is_checkpointed and 4 * plan.long_pass.above < 3540
     (metrics,) = trainer.train()
-    print(memory.peak, plan.long_activations, plan.gradients, 2100 * plan.token_activations)
     assert memory.peak < plan.long_activations + plan.gradients < plan.at_hand - sum(plan.held.values())
-    expected, [(loss, norm)] = plain_grpo.replay(config)
+    monkeypatch.setattr(plain_grpo, "load", AutoModelForCausalLM.from_pretrained)  # eager attention would take 14 GB
+    expected, [(_, norm)] = plain_grpo.replay(config)
     assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4) and norm > 0
     torch.testing.assert_close(
         plain_grpo.load(tmp_path / "run/final").state_dict(), expected.state_dict(), atol=1e-5, rtol=0

@@ -1,5 +1,6 @@
 """Decoding on split weights, on real ranks, against one rank and plain PyTorch."""
 
+import functools
 import os
 import signal
 from pathlib import Path
@@ -11,9 +12,13 @@ import ranks
 import runs
 import tiny
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import AutoConfig
 
 from deepspeed_rl import Trainer
+from deepspeed_rl.config.reading import read_config
 from deepspeed_rl.errors import InputError
+from deepspeed_rl.run.summary import dry_run_on
 
 KINDS = {
     "dense": ("qwen2", {"tie_word_embeddings": True, "vocab_size": 33}),
@@ -180,3 +185,41 @@ def test_what_cannot_be_split_is_refused(config, stage, message):
     split(config, 2)["zero_optimization"]["stage"] = stage
     with pytest.raises(InputError, match=message):
         Trainer(config)
+
+
+def test_the_plan_names_the_size_that_fits_cards_that_are_not_at_hand(config, tmp_path, tokenizer):
+    shape = {"hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80, "num_attention_heads": 64}
+    AutoConfig.for_model("qwen2", num_key_value_heads=8, vocab_size=152064, **shape).save_pretrained(tmp_path / "72b")
+    tokenizer.save_pretrained(tmp_path / "72b")
+    config |= {"bf16": {"enabled": "auto"}, "optimizer": {"type": "AdamW"}}
+    for size, expected in (1, "Set rl.rollout.tensor_parallel to 4"), (4, "1/4 weights     33.9 GiB"):
+        settings = read_config(split(config, size, model=str(tmp_path / "72b")))
+        text = dry_run_on(settings, 64, 78)
+        assert expected in text and ("would not fit" in text) == (size == 1)
+
+
+def compiled(configs):
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compile = functools.partial(torch.compile, backend=counter, fullgraph=True)
+    ranks.train_each(configs)
+    assert any("deepspeed_rl.summed" in graph.code for graph in counter.graphs)
+
+
+def test_the_collectives_are_compiled_into_the_layers_in_bf16(config, tmp_path):
+    model = families.save("qwen3_moe", families.TODAY["qwen3_moe"], tmp_path / "model")
+    split(config, 2, model=model, steps=1, rollout={"compile": True})["bf16"] = {"enabled": True}
+    ranks.succeed(ranks.Ranks(2, compiled, [config]))
+    assert tiny.read_lines(tmp_path / "run/metrics.jsonl")[0]["logprob_gap"] < 0.05
+
+
+def test_several_turns_continue_from_their_states(config, tmp_path):
+    model = families.save("qwen3_5_text", families.DELTA, tmp_path / "model")
+    split(config, 2, model=model, steps=2, workflow=f"{__file__}:two_turns")
+    ranks.train(2, config, graphs=True)
+    plain_grpo.assert_run_matches(config)
+
+
+async def two_turns(task, model):
+    messages = [{"role": "user", "content": task.prompt}]
+    messages += [(await model.chat(messages)).message, {"role": "user", "content": "?"}]
+    return model.experiences(len((await model.chat(messages)).text))
