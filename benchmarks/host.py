@@ -77,7 +77,7 @@ class Ranks:
         self._replayed: Iterator[list[bytes]] | None = None
 
     def deliver(self, parcels: list[Any]) -> list[Any]:
-        return self._transfer(list(map(pickle.dumps, parcels)))
+        return self._transfer([pickle.dumps(each, ranks.PICKLE_PROTOCOL) for each in parcels])
 
     def exchange(self, items: list[Any]) -> list[Any]:
         return [item for part in self._transfer([pickle.dumps(items)] * self.count) for item in part]
@@ -112,7 +112,7 @@ class Ranks:
             sparing_old_objects(),
         ):
             list(pool.map(as_rank, range(self.count)))
-            return min(alone() for _ in range(5))
+            return min(alone() for _ in range(10))
 
 
 def plan_update(groups: list[Group], count: int, trainer: Trainer) -> dict[str, float]:
@@ -158,8 +158,9 @@ def main() -> None:
         trainer = Trainer(config, **objects, callbacks=[device])
         history = trainer.train()[2:]
     rows = {"a rollout": {"ms": 1000 * statistics.median(row["idle"] for row in history)}}
-    for count in 1, 8, 64:
-        rows[f"planning the update, ranks: {count}"] = plan_update(metrics.call_args.args[0], count, trainer)
+    for count in [1, 8, 64] * 5:  # in turns, since a shared machine's speed drifts
+        name, row = f"planning the update, ranks: {count}", plan_update(metrics.call_args.args[0], count, trainer)
+        rows[name] = min(rows.get(name, row), row, key=lambda each: each["ms"])
     print("On", machine())
     print_table(rows)
 

@@ -136,7 +136,7 @@ class Experience:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Experience":
-        """A long list is made when it is first read. Every rank gets all ranks' tokens, and reads them by `array`."""
+        """A long list is made when it is first read. The step reads it by `array`."""
         experience = cls(**record)
         experience.id = ExperienceId(*experience.id)
         experience.images = [Picture(*each) for each in experience.images]

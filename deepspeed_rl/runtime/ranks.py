@@ -16,6 +16,8 @@ from ..errors import InputError
 
 T = TypeVar("T")
 
+PICKLE_PROTOCOL = 5  # the first that writes arrays without a copy
+
 
 def world_size() -> int:
     """Also before the group exists."""
@@ -96,7 +98,7 @@ def deliver(parcels: list[T]) -> list[T]:
     """Sends `parcels[i]` to rank i alone, and returns what each rank has sent to this one."""
     if dist.get_world_size() == 1:
         return parcels
-    group, pickled = host_group(dist.group.WORLD), list(map(pickle.dumps, parcels))
+    group, pickled = host_group(dist.group.WORLD), [pickle.dumps(each, PICKLE_PROTOCOL) for each in parcels]
     sent_sizes, sizes = torch.tensor(list(map(len, pickled))), torch.empty(len(parcels), dtype=torch.int64)
     dist.all_to_all_single(sizes, sent_sizes, group=group)
     sent, received = (

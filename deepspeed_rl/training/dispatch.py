@@ -30,7 +30,7 @@ class Parcel(NamedTuple):
     row: Row
     group: int  # its place in the step
     origin: tuple[int, int]  # the rank that has sampled it, and where its actions begin there
-    values: np.ndarray  # [names, actions]
+    values: np.ndarray  # [actions, names]
 
 
 class MicroBatch(NamedTuple):
@@ -76,9 +76,9 @@ def dispatch(parcels: list[Parcel], names: Sequence[str], limits: BatchLimits, i
 
 
 def _micro_batch(parcels: list[Parcel], names: Sequence[str], device: torch.device) -> MicroBatch:
-    parts = [parcel.values for parcel in parcels] or [np.zeros((len(names), FILLER_ACTIONS), np.float32)]
-    sequence = np.repeat(np.arange(len(parts)), [part.shape[1] for part in parts])
-    values = dict(zip(names, upload(np.concatenate(parts, 1), device, torch.float32), strict=True))
+    parts = [parcel.values for parcel in parcels] or [np.zeros((FILLER_ACTIONS, len(names)), np.float32)]
+    sequence = np.repeat(np.arange(len(parts)), list(map(len, parts)))
+    values = dict(zip(names, upload(np.concatenate(parts).T.copy(), device, torch.float32), strict=True))
     return MicroBatch([parcel.row for parcel in parcels] or [FILLER], upload(sequence, device), values, parcels)
 
 
@@ -89,5 +89,5 @@ def send_back(batches: list[MicroBatch], results: list[Tensor]) -> Mapping[int, 
         values = result.cpu().numpy()
         for parcel in batch.parcels:
             rank, start = parcel.origin
-            sent[rank][start], values = np.split(values, [parcel.values.shape[1]])
+            sent[rank][start], values = np.split(values, [len(parcel.values)])
     return {start: values for part in ranks.deliver(sent) for start, values in part.items()}

@@ -98,14 +98,12 @@ class StepData:
 
     def _sequences_with(self, is_wanted: Tensor) -> list[int]:
         """Those that have at least one of these actions."""
-        before = np.concatenate(([0], is_wanted.numpy().cumsum()))
-        return np.flatnonzero(np.diff(before[self.starts])).tolist()
+        return np.flatnonzero(np.diff(np.flatnonzero(is_wanted.numpy()).searchsorted(self.starts))).tolist()
 
     def updates(self) -> list[Tensor]:
         """Each one's actions, as a mask."""
         size = self._limits.update_episodes
-        update = (self._in_step // size)[self.episode]
-        return [update == i for i in range(self._all_episodes // size)]
+        return [(self._in_step // size == i)[self.episode] for i in range(self._all_episodes // size)]
 
     def masks(self, rollouts: Rollouts) -> tuple[Tensor, Tensor]:
         """The actions that count in the loss, and those of them that have a reward or a teacher."""
@@ -116,11 +114,9 @@ class StepData:
 
     def loss_weights(self, is_counted: Tensor, average: str, max_new_tokens: int) -> Tensor:
         """An update's loss is a weighted sum, so it does not matter how its actions are dealt to batches and ranks."""
-        parts = [
-            average_weights(self.episode[own], is_counted[own], average, max_new_tokens, ranks.total)
-            for own in self.updates()
-        ]
-        return torch.cat(parts)
+        sizes = [int(own.count_nonzero()) for own in self.updates()]
+        parts = zip(self.episode.split(sizes), is_counted.split(sizes), strict=True)
+        return torch.cat([average_weights(*part, average, max_new_tokens, ranks.total) for part in parts])
 
     def note_advantages(self, advantages: Tensor) -> None:
         """Each sequence's mean, for the log of samples."""
@@ -130,7 +126,8 @@ class StepData:
 
     def groups_with(self, is_wanted: Tensor) -> int:
         """On all ranks."""
-        return int(ranks.total(torch.tensor(len(self.groups[self.episode[is_wanted].unique_consecutive()].unique()))))
+        groups = self.groups[self.episode_of][self._sequences_with(is_wanted)]
+        return int(ranks.total(torch.tensor(len(groups.unique()))))
 
     def pack(
         self,
@@ -145,13 +142,17 @@ class StepData:
         Only the policy `replays` their routes.
         """
         chosen, group_of = self._sequences_with(is_wanted), self.groups[self.episode_of].tolist()
-        if with_current and not ranks.total(self.is_current[is_wanted].sum()):  # so that logprob_gap is measured
+        if with_current and not ranks.total(
+            (self.is_current & is_wanted).count_nonzero()
+        ):  # so that logprob_gap is measured
             first = [(group_of[i], i) for i in self._sequences_with(self.is_current)[:1]]
             chosen = sorted({*chosen, *(i for group, i in sorted(ranks.exchange(first))[:1] if (group, i) in first)})
         routers = list(model.routers.values()) if replays and model.can_pack else []
-        table = np.array([each.numpy() for each in values.values()], np.float32).reshape(len(values), self.actions)
+        table = np.empty((self.actions, len(values)), np.float32)
+        for column, each in zip(table.T, values.values(), strict=True):
+            column[:] = each.numpy()
         rank, parcels = dist.get_rank(), []
         for i in chosen:
             start, end = self.starts[i : i + 2]
-            parcels.append(Parcel(row_of(self.sequences[i], routers), group_of[i], (rank, start), table[:, start:end]))
+            parcels.append(Parcel(row_of(self.sequences[i], routers), group_of[i], (rank, start), table[start:end]))
         return dispatch(parcels, list(values), self._limits, is_padded=not model.can_pack)
