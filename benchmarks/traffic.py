@@ -2,7 +2,7 @@
 
 python benchmarks/traffic.py [--ranks 1 2 4 8]
 
-That is four groups, in four micro-batches, on a model of two layers and 0.82 MB. The bytes are those that a rank
+That is four groups, in four micro-batches, on a model of two layers and 0.56 MB. The bytes are those that a rank
 receives in a ring: (n - 1) / n of what is gathered or reduced and scattered, and twice that for an all-reduce.
 """
 

@@ -1,0 +1,71 @@
+"""Estimates a step of large models on many H100s under ZeRO-3, from the memory plan, the floor and traffic's counts.
+
+python benchmarks/on_paper.py
+
+Nothing is measured. Every GPU has 4 prompts × 8 samples, of 256 + 512 tokens. Seconds add up, as if nothing overlapped.
+"""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from floor import floor, weight_bytes
+from step import alternating
+from workloads import EXPERTS, Shape, Workload, print_table
+
+from deepspeed_rl import Trainer
+from deepspeed_rl.model.memory_plan import DECODE_SHARE, GIB, Cluster, MemoryPlan
+
+SHAPES = {
+    "72B": Shape("qwen2", 8192, 29568, 80, 64, 8, 152064, False),
+    "235B-A22B": Shape("qwen3_moe", 4096, 12288, 94, 64, 4, 151936, False, EXPERTS | {"moe_intermediate_size": 1536}),
+}
+PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 256, 512
+CARD_GIB, BANDWIDTH, FLOPS, MACHINE = 78, 3.0e12, 798e12, 8
+LINK = 300e9  # bytes that a rank receives a second in a ring, over NVLink and a 400 Gb/s card for each GPU
+LATENCY, LATENCY_BETWEEN_MACHINES = 15e-6, 60e-6  # of a collective
+
+
+def plans(work: Workload, ranks: int, offloads: bool, folder: str) -> Iterator[tuple[int, MemoryPlan]]:
+    """For each tensor_parallel that leaves room for a cache."""
+    zero = {"stage": 3} | ({"offload_optimizer": {"device": "cpu"}} if offloads else {})
+    rl = {"model": folder, "output_dir": str(Path(folder, "run")), "steps": 1}
+    rl |= {"sampling": {"max_new_tokens": NEW_TOKENS}, "activation_checkpointing": True}
+    config = {"optimizer": {"type": "AdamW"}, "bf16": {"enabled": True}, "zero_optimization": zero, "rl": rl}
+    job = Trainer(config, tokenizer=work.tokenizer(), data=work.prompt_rows(1), reward=alternating)._job
+    plan = MemoryPlan(job.config, job.start, job.deepspeed, Cluster(ranks, CARD_GIB), PROMPT_TOKENS, 0)
+    return ((members, plan) for members in (2, 4, 8, 16) if plan._to_decode(members) <= DECODE_SHARE * plan.at_hand)
+
+
+def estimate(shape: Shape, ranks: int, folder: str) -> dict[str, float]:
+    work = Workload(shape, PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS)
+    shape.config().save_pretrained(folder)
+    members, plan = next(each for offloads in (False, True) for each in plans(work, ranks, offloads, folder))
+    weights, _, _ = plan._decoding(plan._policy, members)
+
+    model = weight_bytes(work, torch.bfloat16) + 2 * shape.vocab_size * shape.hidden_size  # with its embeddings
+    group = work._replace(prompts=PROMPTS * members)
+    latency = LATENCY if members <= MACHINE else LATENCY_BETWEEN_MACHINES
+    tokens, sums = PROMPTS * (PROMPT_TOKENS + SAMPLES * NEW_TOKENS), 2 * shape.num_hidden_layers + 1
+    received = (members - 1) * 2 * (2 * sums * tokens * shape.hidden_size + work.rows * NEW_TOKENS * shape.vocab_size)
+    seconds = {
+        "flip": model / LINK,
+        "decoding": floor(group, members * BANDWIDTH, members * FLOPS, torch.bfloat16)["rollout"],
+        "its traffic": NEW_TOKENS * (sums + 1) * latency + received / LINK,
+        "update": floor(work, BANDWIDTH, FLOPS)["update"] * 4 / 3,  # with the forward pass repeated
+        "the update's traffic": 3 * math.ceil(tokens / plan.token_budget) * model / LINK,
+    }
+    sizes = {"shards": sum(plan.held.values()) + plan.gradients, "slice": weights, "on host": plan.offloaded}
+    gib = {f"{name}, GiB": size / GIB for name, size in sizes.items()}
+    return {"t": members} | gib | seconds | {"step": sum(seconds.values())}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print_table({f"{name}, {n} GPUs": estimate(SHAPES[name], n, folder) for name in SHAPES for n in (64, 512)})
+
+
+if __name__ == "__main__":
+    main()
