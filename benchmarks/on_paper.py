@@ -2,7 +2,7 @@
 
 python benchmarks/on_paper.py
 
-Nothing is measured. Every GPU has 4 prompts × 8 samples, of 256 + 512 tokens. Seconds add up, as if nothing overlapped.
+Nothing is measured. Every GPU has 4 prompts with 8 samples each, of 256 + 512 tokens. Nothing overlaps.
 """
 
 import math

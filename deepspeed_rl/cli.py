@@ -75,6 +75,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     handler.setFormatter(_Printable())
     logger.setLevel(logging.INFO if is_first_rank else logging.ERROR)
     logger.propagate = False
+    if not sys.stderr.isatty():  # transformers' bars would put carriage returns into the log
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     reaper.start()
     try:
         with ExitStack() as stack:

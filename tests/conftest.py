@@ -21,6 +21,10 @@ def pytest_collection_modifyitems(items):
         items[:] = [item for item in items if item.get_closest_marker("gpu") or item.get_closest_marker("kernel")]
 
 
+def pytest_collection_finish():
+    import preloaded  # noqa: F401
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU, and TEST_DEVICE=cuda")

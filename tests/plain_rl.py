@@ -99,5 +99,7 @@ def assert_run_matches(config, model=None, final=None):
     after = (final or plain_grpo.load(folder / "final")).state_dict()
     changes = {name: weight - before[name] for name, weight in model.state_dict().items()}
     assert any(change.any() for change in changes.values())
-    for name, change in changes.items():
-        assert (after[name] - before[name] - change).norm() <= 2e-3 * change.norm() + 1e-6 * change.any(), name
+    for name, change in changes.items():  # packed weights are bytes
+        assert (
+            after[name] - before[name] - change
+        ).float().norm() <= 2e-3 * change.float().norm() + 1e-6 * change.any(), name

@@ -3,6 +3,7 @@
 import importlib
 
 import deepspeed
+import tiny
 
 for name in (
     "deepspeed_rl.run.trainer",
@@ -10,7 +11,7 @@ for name in (
     "transformers.models.llama.modeling_llama",
     "peft",
     "pytest",
-    "tiny",
 ):
     importlib.import_module(name)
 deepspeed.ops.__compatible_ops__  # noqa: B018 (the first look probes the compiler)
+tiny.spare_imports()

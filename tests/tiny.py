@@ -1,5 +1,6 @@
 """Tiny random models, small tokenizers, and plain transformers to compare with."""
 
+import gc
 import json
 import os
 import socket
@@ -205,9 +206,8 @@ def read_lines(path):
 
 
 def environment(on_cpu=True, **env):
-    inherited = {
-        k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "RANK", "LOCAL_RANK", "WORLD_SIZE")
-    }
+    dropped = "TRITON_INTERPRET", "RANK", "LOCAL_RANK", "WORLD_SIZE", "PYTHONDONTWRITEBYTECODE"
+    inherited = {k: v for k, v in os.environ.items() if k not in dropped}
     env = (
         inherited
         | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])}
@@ -232,3 +232,13 @@ def launch(ranks, *arguments, **options):
 
 def assert_succeeded(result):
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
+
+
+FREEZING = {"freeze": gc.freeze, "unfreeze": gc.unfreeze}
+
+
+def spare_imports():
+    """Every run collects garbage, and walking all that has been imported would take a third of a tiny one's time."""
+    gc.collect()
+    gc.freeze()
+    gc.freeze = gc.unfreeze = lambda: None

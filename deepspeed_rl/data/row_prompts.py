@@ -85,8 +85,8 @@ class RowPrompts:
         for name in self._media_columns:
             if _is_media(row.get(name)):
                 raise InputError(
-                    f"{source()}: the column {name!r} holds media. Images belong in a column named image or images. "
-                    "To train without it, name it in data.ignored_columns."
+                    f"{source()}: the column {name!r} holds media. Only images can be trained on, in a column named "
+                    "image or images. To train without it, name it in data.ignored_columns."
                 )
         prompt = value_at(row, self._path)
         if isinstance(prompt, str) and "{" in prompt:

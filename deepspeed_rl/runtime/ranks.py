@@ -5,6 +5,7 @@ import functools
 import os
 import pickle
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -33,6 +34,8 @@ def local_device() -> torch.device:
 
 def join(device: torch.device) -> None:
     """Without a launcher this process is a group of one, which needs no port."""
+    # DeepSpeed's calls would print this several times a step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     backend = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)

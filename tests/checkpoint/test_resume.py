@@ -33,7 +33,7 @@ def test_sigkill_at_random_moments_changes_no_bit(project, tmp_path, count, stag
     luck, checkpoints, torn = random.Random(10 * count + stage), tmp_path / "run/checkpoints", 0
     for kill in range(KILLS):
         with ranks.start(count, config) as run:
-            run.wait_until(lambda: "step/s" in run.output)  # the logs have been rewound
+            run.wait_until(lambda: "reward/mean" in run.output)  # the logs have been rewound
             target = ranks.logged_steps(config) + luck.randint(1, 2)
             run.wait_until(lambda: ranks.logged_steps(config) >= target)  # noqa: B023
             if kill % 2:

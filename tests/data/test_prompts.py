@@ -71,8 +71,8 @@ def test_a_rows_tools_and_template_arguments_reach_the_template(stored):
         {"prompt": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}]},
     ],
 )
-def test_media_are_refused(row):
-    with pytest.raises(InputError, match=r"data\[1\].*nly text can be trained on"):
+def test_media_that_the_model_cannot_take_are_refused(row):
+    with pytest.raises(InputError, match=r"data\[1\].*(model takes only text|Only images can be trained on)"):
         rendered([{"prompt": "a"}, {"prompt": "a"} | row])
     assert rendered(
         [{"prompt": "a", "image": "python:3.11", "images": [], "video": "a.mp4"}], ignored_columns=["video"]

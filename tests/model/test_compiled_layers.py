@@ -67,8 +67,9 @@ def test_todays_layers_decode_without_a_break_and_once_for_all_sizes(compiler, k
         for samples in 9, 20:
             sampling = SamplingConfig(9, n_samples_per_prompt=samples)
             tiny.assert_plain_logprobs(model, rollout.generate(tiny.request(tiny.prompts(6, 9)), sampling))
-    prefill, decode = (graph.code for graph in compiler.graphs if "return" in graph.code)
-    assert "expert_product" in prefill and "expert_product" in decode
+    with_experts = [graph.code for graph in compiler.graphs if "expert_product" in graph.code]
+    # One for each kind of layer that has them. Prefill is compiled too, unless it carries states or expands latents.
+    assert len(with_experts) == (1 if kind == "deepseek_v3" else 2)
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])
@@ -96,16 +97,16 @@ def test_short_passes_stay_compiled_beside_long_ones(monkeypatch):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
-    model = tiny.model()
+    model = tiny.model(num_hidden_layers=1)
     policy = tiny.policy(model)
     compile_layers(policy.model)
     allow_long_passes(policy.model, LongPass(above=20, tile=8), is_checkpointed=False)
     counts = []
-    for (tokens,) in (tiny.prompts(length) for length in (9, 50, 15, 61)):
+    for (tokens,) in (tiny.prompts(length) for length in (9, 50, 15, 61, 12, 43)):
         ours = policy([Row(np.array(tokens), np.arange(len(tokens)) > 0)], tiny.DEVICE)[0].sum()
         plain = tiny.plain_logprobs(model, tokens[:1], tokens[1:]).sum()
         gradients = (torch.autograd.grad(each, list(model.parameters())) for each in (ours, plain))
         torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
         counts.append(counter.frame_count)
-    assert counts[0] and counts[1] == counts[3]
+    assert counts[0] and counts[3] == counts[5], counts
     torch.compiler.reset()

@@ -60,11 +60,14 @@ def runs(project, models, tmp_path_factory):
             config["rl"] |= {"prompts_per_step": 5, "reward": f"{folder}/reward.py:total", "reward_workers": 0}
             config["rl"] |= {"train_tower": (i + ranks) % 2 == 0, "micro_batch_tokens": 2000 if ranks == 1 else 70}
             config["rl"]["rollout"] = {"prefill_tokens": 9}
-        train(ranks, *(config for (_, count), config in configs.items() if count == ranks), graphs=True)
+            if ranks == 2:
+                split = {"output_dir": str(folder / f"{kind} split"), "rollout": {"tensor_parallel": 2}}
+                configs[kind, "2, split"] = config | {"rl": config["rl"] | split}
+        train(ranks, *(config for (_, key), config in configs.items() if (key == 1) == (ranks == 1)), graphs=True)
     return configs
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, 2, "2, split"])
 @pytest.mark.parametrize("kind", seeing.KINDS)
 def test_a_step_is_plain_transformers(runs, kind, ranks):
     rl = runs[kind, ranks]["rl"]

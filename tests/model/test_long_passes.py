@@ -39,7 +39,7 @@ def test_four_times_the_budget_trains_within_the_plan(config, tmp_path, monkeypa
     config["rl"] |= {
         "steps": 1,
         "prompts_per_step": 1,
-        "memory_limit_gb": 0.0175,
+        "memory_limit_gb": 0.0125,
         "rollout": {"engine": "stub", "kv_cache_tokens": 4096},
     }
     config["rl"]["sampling"]["n_samples_per_prompt"] = 2
@@ -58,12 +58,12 @@ def test_four_times_the_budget_trains_within_the_plan(config, tmp_path, monkeypa
 
     monkeypatch.setattr(long_passes, "to_host", on_host)
     monkeypatch.setattr(Learner, "update", watched)
-    trainer = Trainer(config, data=[{"prompt": "1+2=3," * 590}])
+    trainer = Trainer(config, data=[{"prompt": "1+2=3," * 295}])
     plan = trainer._job.memory_plan()
-    assert plan.is_checkpointed and 4 * plan.long_pass.above < 3540
+    assert plan.is_checkpointed and 4 * plan.long_pass.above < 1770
     (metrics,) = trainer.train()
     assert memory.peak < plan.long_activations + plan.gradients < plan.at_hand - sum(plan.held.values())
-    monkeypatch.setattr(plain_grpo, "load", AutoModelForCausalLM.from_pretrained)  # eager attention would take 14 GB
+    monkeypatch.setattr(plain_grpo, "load", AutoModelForCausalLM.from_pretrained)  # eager attention would take GBs
     expected, [(_, norm)] = plain_grpo.replay(config)
     assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4) and norm > 0
     torch.testing.assert_close(

@@ -27,10 +27,10 @@ def test_running_out_of_memory_names_the_setting(config):
 
 
 def test_a_run_that_cannot_fit_is_refused_before_any_weights_are_read(config, tmp_path, tokenizer):
-    transformers.LlamaConfig(num_hidden_layers=1000).save_pretrained(tmp_path / "huge")
+    transformers.LlamaConfig(num_hidden_layers=50, intermediate_size=300000).save_pretrained(tmp_path / "huge")
     tokenizer.save_pretrained(tmp_path / "huge")
     config["rl"]["model"] = str(tmp_path / "huge")
-    weights = 1000 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096) + 2 * 32000 * 4096 + 4096
+    weights = 50 * (4 * 4096**2 + 3 * 4096 * 300000 + 2 * 4096) + 2 * 32000 * 4096 + 4096
     with pytest.raises(InputError, match=f"need {8 * weights / 2**30:,.1f} GiB on each rank.*rl.lora"):
         Trainer(config).train()
     assert "would not fit here" in Trainer(config).describe()

@@ -39,10 +39,12 @@ def runs(project, tmp_path_factory):
             config["rl"] |= {"model": model, "micro_batch_tokens": 40, "steps": 2, "reward_workers": 0}
             config["rl"] |= {"activation_checkpointing": is_lora, "checkpoint": {"keep": 0}, "algorithm": {}}
             config["rl"]["sampling"]["max_new_tokens"] = 10  # so that windows become rings
+            config["optimizer"]["params"]["lr"] = 0.02  # a larger first step would magnify the second one's rounding
         base = plain_grpo.load(model)
         adapter = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
         peft.get_peft_model(base, adapter).save_pretrained(folder / f"{kind} adapter")
-        config["optimizer"]["params"]["lr"] = 0.02  # a random adapter's gradient is large
+        if kind == "gemma4_text":  # its scores are not scaled, and a random adapter's gradient has a norm of 200
+            config["optimizer"]["params"]["lr"] = 0.002
         config["rl"]["lora"] = {"adapter": str(folder / f"{kind} adapter")}
     assert "back" not in train(2, *configs.values(), graphs=True).replace("back to its reference PyTorch", "")
     return configs
@@ -55,7 +57,8 @@ def test_they_train_as_plain_transformers_does_under_zero_3_on_two_ranks(runs, k
     rl = runs[kind, True]["rl"]
     folders = rl["lora"]["adapter"], f"{rl['output_dir']}/final"
     models = (peft.PeftModel.from_pretrained(plain_grpo.load(rl["model"]), each, is_trainable=True) for each in folders)
-    plain_rl.assert_run_matches(runs[kind, True], *(model.eval() for model in models))
+    dtype = torch.float64 if kind == "gemma4_text" else torch.float32  # its plain fp32 rounds more than ours does
+    plain_rl.assert_run_matches(runs[kind, True], *(model.to(dtype).eval() for model in models))
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2", "gpt_oss"])

@@ -134,7 +134,8 @@ def test_the_batch_is_that_of_deepspeeds_own_rollout(tokenizer):
     from deepspeed.runtime import rollout as theirs
 
     def both(model, prompts):
-        request = theirs.RolloutRequest(*vars(tiny.request(prompts)).values())
+        ours = tiny.request(prompts)
+        request = theirs.RolloutRequest(ours.prompt_ids, ours.prompt_attention_mask)
         sampling, holder = theirs.SamplingConfig(12, 0.0, n_samples_per_prompt=2), SimpleNamespace(module=model)
         builders = build_rollout, theirs.build_rollout
         return [build(theirs.RolloutConfig(), holder, tokenizer).generate(request, sampling) for build in builders]

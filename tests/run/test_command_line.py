@@ -28,7 +28,8 @@ def test_the_deepspeed_launcher(config, path):
     folder = Path(config["rl"]["output_dir"])
     assert all(row.keys() >= METRICS for row in tiny.read_lines(folder / "metrics.jsonl"))
     assert json.loads((folder / "config.json").read_text())["zero_optimization"]["stage"] == 3
-    assert all(word in result.stderr for word in ("2/2", "reward=", "tokens/s="))
+    assert "step 2 of 2: reward/mean" in result.stderr
+    assert not any(noise in result.stderr for noise in ("%|", "is deprecated"))
 
 
 def test_torchrun_with_two_ranks(config, path):

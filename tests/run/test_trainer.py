@@ -103,7 +103,11 @@ def test_a_callback_gets_plain_lists_and_its_changes_are_trained_on_and_logged(c
     assert {row["reward"] for row in tiny.read_lines(Path(config["rl"]["output_dir"]) / "samples.jsonl")} == {7.0}
 
 
-def test_old_objects_are_spared_from_the_second_step_until_the_run_ends_or_fails(config):
+def test_old_objects_are_spared_from_the_second_step_until_the_run_ends_or_fails(config, monkeypatch, request):
+    for name, function in tiny.FREEZING.items():
+        monkeypatch.setattr(gc, name, function)
+    request.addfinalizer(tiny.spare_imports)
+
     def is_collectable():
         return any(each is config for each in gc.get_objects())
 

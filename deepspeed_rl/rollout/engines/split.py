@@ -38,7 +38,7 @@ from .hybrid import HybridEngineRollout
 from .local import decoding
 
 
-class _Group:
+class _Team:
     """Neighbouring ranks, which usually share a machine. All ranks make theirs together."""
 
     def __init__(self, size: int) -> None:
@@ -52,11 +52,11 @@ class _Group:
 
 
 @functools.cache
-def _group(_world: Any, size: int) -> _Group:
-    return _Group(size)
+def _group(_world: Any, size: int) -> _Team:
+    return _Team(size)
 
 
-def _check_split(model: PreTrainedModel, description: ModelDescription, group: _Group) -> None:
+def _check_split(model: PreTrainedModel, description: ModelDescription, group: _Team) -> None:
     """transformers' plan is taken on trust no more than the model is."""
     own = split.Split(model, description, group.member, group.size)
     sliced = own.connect(replicate(model, PACKED, lambda p: own.cuts[p].of(p.data) if p in own.cuts else p.data))
@@ -73,7 +73,7 @@ def _check_split(model: PreTrainedModel, description: ModelDescription, group: _
 
 
 class _Member(HybridEngineRollout):
-    def __init__(self, engine: Any, tokenizer: Any, config: RolloutConfig, group: _Group) -> None:
+    def __init__(self, engine: Any, tokenizer: Any, config: RolloutConfig, group: _Team) -> None:
         self._group = group
         rows, tokens = zip(*group.exchange((config.max_batch_size, config.kv_cache_tokens)), strict=True)
         agreed = replace(config, max_batch_size=min(rows), kv_cache_tokens=min(filter(None, tokens), default=None))
