@@ -148,6 +148,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--trl-micro-batch", type=int, default=8 if ON_GPU else 16, help="0 leaves TRL out")
     parser.add_argument("--lora", action="store_true", help="ours trains an adapter; TRL and the floor do not")
+    parser.add_argument("--nf4", action="store_true", help="with --lora: ours loads the model in 4 bits")
     parser.add_argument("--bf16", action="store_true", help="on a CPU too, where it pays if the processor has it")
     parser.add_argument("--memory-limit-gb", type=float, help="for ours")
     parser.add_argument("--top-k", type=int, default=-1, help="for ours")
@@ -164,6 +165,10 @@ def main() -> None:
                 return report(time_trl(config, objects, args.trl_micro_batch))
             config["rl"] |= {"lora": {"r": 16} if args.lora else None, "memory_limit_gb": args.memory_limit_gb}
             config["rl"]["sampling"] |= {"top_k": args.top_k, "top_p": args.top_p}
+            if args.nf4:  # only files can be loaded so
+                objects.pop("model").save_pretrained(folder := Path(config["rl"]["output_dir"], "model"))
+                config["rl"] |= {"model": str(folder), "quantization": "nf4", "output_dir": f"{folder}-run"}
+                torch.cuda.empty_cache()
             turn_off(args.without)
             return report(time_ours(config, objects, int(args.alone[-1]), args.profile))
 

@@ -202,6 +202,13 @@ def memory() -> list[Target]:
     ]
 
 
+def qlora() -> list[Target]:
+    """Qwen2.5-14B's shape in 4 bits, held to what a 24 GB card has free."""
+    ours = step("14b", "--steps", 1, "--lora", "--nf4", "--memory-limit-gb", 22)
+    print_table({"QLoRA": ours})
+    return [Target("logprob_gap", ours["logprob gap"], 0.02)]
+
+
 def tuning() -> list[Target]:
     """A step without each optimization in turn. Above 1, the optimization pays."""
     print("| Without | Workload | Rollout / with | Update / with |\n| --- | --- | --- | --- |")
@@ -232,7 +239,7 @@ def cpu_tests() -> list[Target]:
 
 SECONDS: dict[Callable[[], list[Target]], int] = {
     command: 180, tests: 200, standard: 200, filters: 90, zero_3: 120, long_prompt: 90, small_batch: 60, long_tail: 240,
-    recurrent: 300, experts: 240, memory: 200, tuning: 540, beside_peers: 400, cpu_tests: 540,
+    recurrent: 300, experts: 240, memory: 200, qlora: 400, tuning: 540, beside_peers: 400, cpu_tests: 540,
 }  # fmt: skip
 PARTS = {part.__name__.replace("_", "-"): part for part in SECONDS}
 

@@ -3,6 +3,7 @@
 import json
 import warnings
 
+import families
 import plain_grpo
 import pytest
 import tiny
@@ -10,6 +11,7 @@ import torch
 from runs import crash, lasting
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
+from deepspeed_rl.model import long_passes, memory_plan
 from deepspeed_rl.model.arena import Arena
 
 pytestmark = pytest.mark.gpu
@@ -104,7 +106,46 @@ def test_a_bf16_run_resumes_with_its_graphs(project, tmp_path, stage):
     assert after["grad_norm"] == pytest.approx(before["grad_norm"], rel=0.02)
 
 
-def test_two_gpus_under_zero_3(config, tmp_path):
+@pytest.mark.parametrize("is_bf16", [False, True])
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "lfm2", "gpt_oss", "deepseek_v3"])
+def test_todays_layers_train(config, tmp_path, kind, is_bf16, caplog):
+    config["rl"] |= {"model": families.save(kind, families.TODAY[kind], tmp_path / "model"), "steps": 1}
+    (metrics,) = Trainer(config | {"bf16": {"enabled": is_bf16}}).train()
+    assert "without CUDA graphs" not in caplog.text and metrics["logprob_gap"] < 0.2
+    if not is_bf16:
+        plain_grpo.assert_run_matches(config)
+
+
+def test_a_long_pass_has_plain_grpos_gradient(config, monkeypatch):
+    always = property(lambda _: long_passes.LongPass(12, 5), lambda *_: None)
+    monkeypatch.setattr(memory_plan.MemoryPlan, "long_pass", always, raising=False)
+    Trainer(config).train()
+    plain_grpo.assert_run_matches(config)
+
+
+def test_four_bit_weights_decode_in_graphs(config, caplog):
+    pytest.importorskip("bitsandbytes")
+    config["rl"] |= {"quantization": "nf4", "lora": {"r": 4}}
+    history = Trainer(config | {"bf16": {"enabled": True}}).train()
+    assert all(row["logprob_gap"] < 0.1 and row["grad_norm"] > 0 for row in history)
+    assert "without CUDA graphs" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
+def test_sampler_and_trainer_see_an_image_alike(config, tmp_path, kind):
+    pytest.importorskip("PIL")
+    import seeing
+
+    del config["rl"]["data"]
+    config["rl"] |= {"model": seeing.save(kind, tmp_path / "model"), "steps": 1, "train_tower": True}
+    rows = [{"prompt": [{"role": "user", "content": "What?"}], "image": seeing.noise(24, 16, seed=i)} for i in range(3)]
+    (metrics,) = Trainer(config, data=rows, reward=lambda completion_ids: list(map(sum, completion_ids))).train()
+    assert metrics["logprob_gap"] < 1e-3 and metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+def test_two_gpus_under_zero_3(config, tmp_path, tensor_parallel):
+    config["rl"]["rollout"] = {"tensor_parallel": tensor_parallel}
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
