@@ -1,5 +1,6 @@
 """Tiny random models, small tokenizers, and plain transformers to compare with."""
 
+import atexit
 import gc
 import json
 import os
@@ -241,4 +242,5 @@ def spare_imports():
     """Every run collects garbage, and walking all that has been imported would take a third of a tiny one's time."""
     gc.collect()
     gc.freeze()
+    atexit.register(FREEZING["unfreeze"])  # or Triton reports leaks
     gc.freeze = gc.unfreeze = lambda: None

@@ -59,4 +59,4 @@ for stage in range(4):
     gathered = rollout._twin.arena
     assert (gathered is not None) == (stage == 3 and dist.get_world_size() > 1)
     assert not (gathered and gathered.backed)
-print("all stages passed")
+print("all stages passed", flush=True)

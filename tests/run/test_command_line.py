@@ -6,6 +6,7 @@ from pathlib import Path
 
 import plain_grpo
 import pytest
+import ranks
 import tiny
 
 METRICS = {
@@ -55,8 +56,8 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(config, path, tmp_path):
     assert all(text in result.stdout for text in ("1 for training", "'<bos>u:1+1=<eos>a:'", r"'\x1b[2J'", "KV cache"))
     assert not Path(config["rl"]["output_dir"]).exists()
 
-    result = tiny.run("python", "train.py", "--config", path, *overrides)
-    assert result.returncode and "error: Cannot load the weights" in result.stderr and "Traceback" not in result.stderr
+    with ranks.start(1, config, *overrides[:2]) as run:
+        assert run.wait() == [1] and "error: Cannot load the weights" in run.output and "Traceback" not in run.output
 
 
 def test_bad_input_on_two_ranks_is_one_message(path):
@@ -70,6 +71,6 @@ def test_a_model_that_the_hub_lacks(path):
     assert result.returncode and "'no/such-model'" in result.stderr and "Traceback" not in result.stderr
 
 
-def test_a_bug_in_the_users_reward_keeps_its_traceback(path, project):
-    result = tiny.run("python", "train.py", "--config", path, "--set", f"rl.reward={project / 'rewards.py'}:broken")
-    assert result.returncode and 'rewards.py", line' in result.stderr and "the user's own bug" in result.stderr
+def test_a_bug_in_the_users_reward_keeps_its_traceback(config, project):
+    with ranks.start(1, config, "--set", f"rl.reward={project / 'rewards.py'}:broken") as run:
+        assert run.wait() == [1] and 'rewards.py", line' in run.output and "the user's own bug" in run.output

@@ -1,14 +1,15 @@
 import re
+import runpy
 
 import pytest
+import ranks
 import tiny
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_engine_follows_a_users_deepspeed_engine(ranks):
-    result = tiny.launch(ranks, "tests/programs/own_trainer.py")
-    tiny.assert_succeeded(result)
-    assert result.stdout.count("all stages passed") == ranks
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_engine_follows_a_users_deepspeed_engine(count):
+    output = ranks.succeed(ranks.Ranks(count, runpy.run_path, str(tiny.ROOT / "tests/programs/own_trainer.py")))
+    assert output.count("all stages passed") == count
 
 
 def test_the_example_trainer(project):

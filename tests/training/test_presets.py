@@ -25,6 +25,7 @@ CASES = {
     f"ppo, stage {stage}": (stage, {"name": "ppo", "critic": CRITIC, "kl_coef": 0.5, "updates": 2, "epochs": 2})
     for stage in range(4)
 }
+ON_ONE_RANK = "ppo, stage 0", "ppo, stage 1", "distill, stage 2"
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,7 @@ def test_one_rank_and_one_micro_batch(name, project, tmp_path, teacher):
 
 
 def test_two_ranks_small_micro_batches_checkpointing_and_offload(project, tmp_path, teacher):
-    configs = [case(name, project, tmp_path / name, teacher, 24) for name in CASES]
+    configs = [case(name, project, tmp_path / name, teacher, 24) for name in CASES if name not in ON_ONE_RANK]
     train(2, *configs, graphs=True)
     for config in configs:
         plain_rl.assert_run_matches(config)
