@@ -24,7 +24,7 @@ from deepspeed_rl import Callback, Trainer
 KILLS = int(os.environ.get("KILLS", 2))  # the long form: KILLS=5
 
 
-@pytest.mark.parametrize(("count", "stage"), [(1, 2), (2, 2), (2, 3)])
+@pytest.mark.parametrize(("count", "stage"), [(1, 2), pytest.param(2, 2, marks=pytest.mark.release), (2, 3)])
 def test_sigkill_at_random_moments_changes_no_bit(project, tmp_path, count, stage):
     config = lasting(project, tmp_path / "run", stage, steps=3 * KILLS + 4, eval={"every": 3})
     config["rl"]["data"]["eval"] = config["rl"]["data"]["train"]
@@ -195,7 +195,7 @@ def test_two_ranks_resume_as_one_and_one_as_two(project, tmp_path):
     assert not list(tmp_path.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("launcher", ["deepspeed", "torchrun"])
+@pytest.mark.parametrize("launcher", [pytest.param("deepspeed", marks=pytest.mark.release), "torchrun"])
 def test_two_launchers_as_two_nodes_give_the_update_of_one(config, tmp_path, launcher):
     config["zero_optimization"]["stage"] = 3
     (tmp_path / "ds.json").write_text(json.dumps(config))

@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, pytest.param(90, marks=pytest.mark.release)])
 def test_every_kernel_compiles(architecture, tmp_path):
     result = tiny.run("python", "tests/programs/compile_kernels.py", architecture, TRITON_CACHE_DIR=str(tmp_path))
     tiny.assert_succeeded(result)

@@ -72,7 +72,7 @@ def test_todays_layers_decode_without_a_break_and_once_for_all_sizes(compiler, k
     assert len(with_experts) == (1 if kind == "deepseek_v3" else 2)
 
 
-@pytest.mark.parametrize("has_adapter", [False, True])
+@pytest.mark.parametrize("has_adapter", [pytest.param(False, marks=pytest.mark.release), True])
 def test_experts_and_sinks_compile_for_training_with_replay(compiler, has_adapter, monkeypatch):
     monkeypatch.setattr(packed_attention, "GPU_HAS_FLASH", True)
     meta, layers = torch.device("meta"), {"layer_types": ["sliding_attention"] * 2}
@@ -93,6 +93,7 @@ def test_experts_and_sinks_compile_for_training_with_replay(compiler, has_adapte
     assert all(parameter.grad is not None for parameter in policy.parameters() if parameter.requires_grad)
 
 
+@pytest.mark.release
 def test_short_passes_stay_compiled_beside_long_ones(monkeypatch):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")

@@ -96,6 +96,7 @@ def own_loop(cases):
                 assert rollout.logprobs([3, 4, 5, 6], 0.5) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.release
 def test_every_family_decodes_split_in_a_loop_of_ones_own():
     kinds = *families.TODAY, "phi3", "olmo2", "gpt_neox", "llama", "mamba", "mixtral"
     ranks.succeed(ranks.Ranks(2, own_loop, {kind: families.PACKED[kind] for kind in kinds}))

@@ -55,7 +55,7 @@ def test_a_signal_to_one_rank_makes_all_drop_the_rollout_and_save(project, tmp_p
         assert ranks.outcome(config) == ranks.outcome(whole)
 
 
-@pytest.mark.parametrize("target", ["the command", "its process group"])
+@pytest.mark.parametrize("target", ["the command", pytest.param("its process group", marks=pytest.mark.release)])
 def test_sigterm_under_the_deepspeed_launcher(project, tmp_path, target):
     (tmp_path / "ds.json").write_text(json.dumps(config := gated(project, tmp_path)))
     command = "deepspeed", "--num_gpus=2", f"--master_port={ranks.free_port()}", "train.py", "--config"
