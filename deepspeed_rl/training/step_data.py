@@ -55,6 +55,7 @@ class StepData:
         self._in_step = torch.tensor([firsts[p] + i for p in sizes for i in range(sizes[p])], dtype=torch.int64)
         self.sequences = [experience for episode in self.episodes for experience in episode]
         self.episode_of = [i for i, episode in enumerate(self.episodes) for _ in episode]
+        self._group_of: list[int] = self.groups[self.episode_of].tolist()
         self.starts = [0, *itertools.accumulate(e.action_count for e in self.sequences)]
         self.actions = self.starts[-1]
         self.episode = _repeated(self.episode_of, np.diff(self.starts))
@@ -126,8 +127,8 @@ class StepData:
 
     def groups_with(self, is_wanted: Tensor) -> int:
         """On all ranks."""
-        groups = self.groups[self.episode_of][self._sequences_with(is_wanted)]
-        return int(ranks.total(torch.tensor(len(groups.unique()))))
+        groups = {self._group_of[i] for i in self._sequences_with(is_wanted)}
+        return int(ranks.total(torch.tensor(len(groups))))
 
     def pack(
         self,
@@ -141,10 +142,9 @@ class StepData:
 
         Only the policy `replays` their routes.
         """
-        chosen, group_of = self._sequences_with(is_wanted), self.groups[self.episode_of].tolist()
-        if with_current and not ranks.total(
-            (self.is_current & is_wanted).count_nonzero()
-        ):  # so that logprob_gap is measured
+        chosen, group_of = self._sequences_with(is_wanted), self._group_of
+        # One current sequence goes along in any case, so that logprob_gap is measured.
+        if with_current and not ranks.total((self.is_current & is_wanted).count_nonzero()):
             first = [(group_of[i], i) for i in self._sequences_with(self.is_current)[:1]]
             chosen = sorted({*chosen, *(i for group, i in sorted(ranks.exchange(first))[:1] if (group, i) in first)})
         routers = list(model.routers.values()) if replays and model.can_pack else []
