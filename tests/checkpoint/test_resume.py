@@ -24,7 +24,10 @@ from deepspeed_rl import Callback, Trainer
 KILLS = int(os.environ.get("KILLS", 2))  # the long form: KILLS=5
 
 
-@pytest.mark.parametrize(("count", "stage"), [(1, 2), pytest.param(2, 2, marks=pytest.mark.release), (2, 3)])
+@pytest.mark.parametrize(
+    ("count", "stage"),
+    [(1, 2), pytest.param(1, 3, marks=pytest.mark.release), pytest.param(2, 2, marks=pytest.mark.release), (2, 3)],
+)
 def test_sigkill_at_random_moments_changes_no_bit(project, tmp_path, count, stage):
     config = lasting(project, tmp_path / "run", stage, steps=3 * KILLS + 4, eval={"every": 3})
     config["rl"]["data"]["eval"] = config["rl"]["data"]["train"]

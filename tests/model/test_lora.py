@@ -31,7 +31,8 @@ def final(config):
     return Path(config["rl"]["output_dir"], "final")
 
 
-def test_every_stage_is_plain_peft_with_the_starting_adapter_as_reference(project, tmp_path, adapter):
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.release), 2])
+def test_every_stage_is_plain_peft_with_the_starting_adapter_as_reference(project, tmp_path, adapter, ranks):
     configs = [tiny.config(project, tmp_path / f"run {i}") for i in range(6)]
     for stage, config in zip([0, 1, 2, 3, 3, 3], configs, strict=True):
         config["zero_optimization"] |= {"stage": stage, "stage3_param_persistence_threshold": 0}
@@ -40,7 +41,7 @@ def test_every_stage_is_plain_peft_with_the_starting_adapter_as_reference(projec
     merged["rl"] |= {"lora": {"adapter": adapter, "merge": True}, "activation_checkpointing": True}
     in_bf16 |= {"bf16": {"enabled": True}, "activation_checkpointing": {}}
     in_bf16["rl"] |= {"lora": {"r": 4}, "algorithm": {"name": "ppo", "kl_coef": 0.1}}
-    train(2, *configs, graphs=True)
+    train(ranks, *configs, graphs=True)
 
     for config in exact:
         expected = with_adapter(config, adapter)

@@ -15,7 +15,7 @@ from deepspeed_rl.model.policy import Row
 
 peft = pytest.importorskip("peft")
 TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
-KINDS = [*(kind for kind in TODAY if kind != "qwen3_5_moe_text"), "qwen3_5", "qwen3_5_moe"]  # that one is in the last
+KINDS = [*TODAY, "qwen3_5", "qwen3_5_moe"]
 
 
 def saved(kind, folder):

@@ -90,8 +90,8 @@ def ray():
 
 @pytest.mark.xdist_group("ray")
 class TestOnRay:
-    def test_a_dead_runner_is_replaced_and_its_tasks_run_again(self, ray, project, tmp_path):
-        eta = runners = 2
+    @pytest.mark.parametrize(("eta", "runners"), [pytest.param(0, 1, marks=pytest.mark.release), (2, 2)])
+    def test_a_dead_runner_is_replaced_and_its_tasks_run_again(self, ray, project, tmp_path, eta, runners):
         config = unruly(project, tmp_path / "run", eta, longest=0.05, fatal=f"{eta + 2}.3")
         config["rl"]["ray"] = {"runners": runners}
         Trainer(config).train()
