@@ -1,70 +1,35 @@
 """Trains real-size workloads on torch's CUDA build, over a GPU whose kernels do nothing.
 
 python benchmarks/empty_gpu [--workloads standard ... | all] [--cards H100 ... | all]
-                            [--stages 2 3] [--set KEY=VALUE]
+                            [--stages 2 3] [--set KEY=VALUE] [--kernels]
 
-It shows crashes, fallbacks, memory, launches, waits and the host's time. It shows nothing of a
-kernel's results or speed.
+It shows crashes, fallbacks, memory, launches, waits, bytes, operations and the host's CPU time. It
+shows nothing of a kernel's results or speed. tally.py says how bytes and operations are counted.
 """
 
 import argparse
 import itertools
-import json
 import subprocess
 import sys
-from typing import Any, NamedTuple
 
 from cards import CARDS
-from environment import CACHE, HERE, ROOT, make_environment
+from environment import make_environment
+from runs import (
+    GIB,
+    WORKLOADS,
+    Result,
+    Run,
+    add_up,
+    group_counts,
+    print_kernels_without_formula,
+    print_table,
+    train_alone,
+)
 
-GIB = 2**30
 PLAN_MARGIN = 1.15
-LORA = "rl.lora.r=16"
-# The names are those of benchmarks/workloads.py. Each has the settings with which it fits an H100.
-WORKLOADS = {
-    "quick-start": [],
-    "standard": [],
-    "standard-7b": [LORA],
-    "14b": [LORA, "rl.quantization=nf4", "rl.memory_limit_gb=22"],
-    "long-prompt": [],
-    "shared-prompt": [],
-    "small-batch": [],
-    "long-response": [],
-    "long-tail": [],
-    "recurrent": [],
-    "experts": [],
-}
 
 
-class Run(NamedTuple):
-    workload: str
-    card: str
-    stage: int
-
-    def __str__(self) -> str:
-        return f"{self.workload}, {self.card}, ZeRO-{self.stage}"
-
-
-def train_alone(run: Run, steps: int, overrides: list[str]) -> dict[str, Any] | None:
-    """Returns what measure.py has found in a process of its own, or None if that has crashed."""
-    environment = make_environment(run.card)
-    if run.workload != "quick-start":  # no other has anything to fetch
-        environment["HF_HUB_OFFLINE"] = "1"
-    log = CACHE / "logs" / f"{run.workload}-{run.card}-{run.stage}.log"
-    log.parent.mkdir(exist_ok=True)
-    result = log.with_suffix(".json")
-    settings = [*WORKLOADS[run.workload], f"zero_optimization.stage={run.stage}", *overrides]
-    command = [sys.executable, HERE / "measure.py", run.workload, str(steps), result, *settings]
-    print(f"{run}: see {log}", file=sys.stderr)
-    with log.open("w") as output:
-        process = subprocess.run(command, cwd=ROOT, env=environment, stdout=output, stderr=output)
-    if process.returncode:
-        print(log.read_text()[-2000:], file=sys.stderr)
-        return None
-    return json.loads(result.read_text())
-
-
-def find_faults(result: dict[str, Any], allowed: list[str]) -> list[str]:
+def find_faults(result: Result, allowed: list[str]) -> list[str]:
     faults = [
         warning for warning in result["warnings"] if not any(text in warning for text in allowed)
     ]
@@ -76,16 +41,20 @@ def find_faults(result: dict[str, Any], allowed: list[str]) -> list[str]:
     return faults
 
 
-def format_result(result: dict[str, Any]) -> dict[str, str]:
+def format_result(result: Result) -> dict[str, str]:
     cells = {}
     for phase in "rollout", "update":
         counts = result["counts"][phase]
         cells[f"{phase}: launches"] = f"{counts['launches']:,}"
         cells[f"{phase}: waits"] = f"{counts['waits']:,}"
-        cells[f"{phase}: host, s"] = f"{counts['seconds']:.1f}"
+        cells[f"{phase}: host, CPU s"] = f"{counts['seconds']:.2f}"
+    for phase in "update", "decode step":
+        cells[f"{phase}: cuBLAS calls"] = f"{add_up(result, phase, 'cublas_calls'):,}"
+        cells[f"{phase}: GB"] = f"{add_up(result, phase, 'bytes') / 1e9:,.2f}"
+        cells[f"{phase}: TFLOP"] = f"{add_up(result, phase, 'operations') / 1e12:,.3f}"
     peak = max(result["peaks"].values())
     return cells | {
-        "kernels a decode step": f"{result['decode_kernels']:,}",
+        "decode step: launches": f"{result['decode_kernels']:,}",
         "peak, GiB": f"{peak / GIB:.1f}",
         "plan, GiB": f"{result['planned_peak'] / GIB:.1f}",
         "plan / peak": f"{result['planned_peak'] / peak:.2f}",
@@ -94,12 +63,32 @@ def format_result(result: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def print_results(results: dict[Run, dict[str, Any]]) -> None:
-    rows = [{"": str(run)} | format_result(result) for run, result in results.items()]
-    if not rows:
-        return
-    for cells in [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]:
-        print(f"| {' | '.join(cells)} |")
+def print_kernels(run: Run, result: Result, limit: int) -> None:
+    """Lists where each phase has the most launches, waits and bytes."""
+    listings = [
+        ("launches", ["kernel"]),
+        ("launches", ["site"]),
+        ("waits", ["kernel", "site"]),
+        ("bytes", ["kernel", "site"]),
+    ]
+    for phase, (count, keys) in itertools.product(result["kernels"], listings):
+        groups = group_counts(result, phase, *keys)
+        largest = sorted(groups.items(), key=lambda group: -group[1][count])[:limit]
+        rows = [
+            dict(zip(keys, (name[:100] for name in names), strict=True))
+            | {
+                "launches": f"{counts['launches']:,}",
+                "cuBLAS calls": f"{counts['cublas_calls']:,}",
+                "waits": f"{counts['waits']:,}",
+                "GB": f"{counts['bytes'] / 1e9:,.2f}",
+                "TFLOP": f"{counts['operations'] / 1e12:,.3f}",
+            }
+            for names, counts in largest
+            if counts[count]
+        ]
+        if rows:
+            print(f"\n{run}, {phase}: {add_up(result, phase, count):,} {count} when traced")
+            print_table(rows)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -112,7 +101,18 @@ def parse_arguments() -> argparse.Namespace:
         "--stages", nargs="+", type=int, choices=range(4), default=[2], help="ZeRO stages"
     )
     parser.add_argument(
-        "--steps", type=int, default=2, help="counts and times are those of the last"
+        "--steps",
+        type=int,
+        default=3,
+        help="counts are the last one's, and times the median of all but the first",
+    )
+    parser.add_argument(
+        "--kernels",
+        type=int,
+        nargs="?",
+        const=20,
+        metavar="ROWS",
+        help="list the counts by kernel and call site",
     )
     parser.add_argument(
         "--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings, as for train.py"
@@ -151,9 +151,12 @@ def main() -> None:
             faults.append(f"{run}: It has crashed.")
             continue
         results[run] = result
+        if args.kernels:
+            print_kernels(run, result, args.kernels)
         faults += [f"{run}: {fault}" for fault in find_faults(result, args.allow)]
     print("On the empty GPU, whose kernels do nothing. Times are the host's alone.")
-    print_results(results)
+    print_table([{"": str(run)} | format_result(result) for run, result in results.items()])
+    print_kernels_without_formula(list(results.values()))
     if faults:
         sys.exit("\n".join(faults))
 

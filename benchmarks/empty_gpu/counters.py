@@ -3,6 +3,7 @@
 import ctypes
 
 import torch
+from torch import Tensor
 
 Hook = ctypes.CFUNCTYPE(None)
 
@@ -21,10 +22,21 @@ class Counters(ctypes.Structure):
         ("mapped_bytes", ctypes.c_long),
         ("copies_values", ctypes.c_long),
         ("before_mapping", Hook),
+        ("on_launch", Hook),
+        ("on_wait", Hook),
     )
 
 
 COUNTERS = Counters.in_dll(ctypes.CDLL("libcuda.so.1"), "empty_gpu_counters")
+
+
+def read_upload(tensor: Tensor) -> Tensor:
+    """Returns the values of a small tensor that was uploaded, and that no kernel has computed."""
+    COUNTERS.copies_values = 1
+    try:
+        return tensor.cpu()
+    finally:
+        COUNTERS.copies_values = 0
 
 
 class PeakMemory:

@@ -93,8 +93,8 @@ def build_library() -> Path:
     return folder
 
 
-def make_environment(card: str) -> dict[str, str]:
-    """Returns the environment of a Python process that finds this card."""
+def make_environment(card: str, root: Path = ROOT) -> dict[str, str]:
+    """Returns the environment of a Python process that finds this card, and the code in `root`."""
     install_torch()
     library = build_library()
     defaults = {
@@ -103,7 +103,7 @@ def make_environment(card: str) -> dict[str, str]:
     }
     environment = defaults | dict(os.environ) | describe_card(card)
     environment |= {
-        "PYTHONPATH": os.pathsep.join(map(str, [HERE, HERE.parent, ROOT, PACKAGES])),
+        "PYTHONPATH": os.pathsep.join(map(str, [HERE, root / "benchmarks", root, PACKAGES])),
         "PYTHONPYCACHEPREFIX": str(CACHE / "pyc"),
         "PYTHONFAULTHANDLER": "1",
         "LD_PRELOAD": str(library / "libcuda.so.1"),

@@ -64,7 +64,8 @@ def make_job(
     if name == QUICK_START:
         config, objects = make_quick_start(steps)
     else:
-        config, objects = setting(name, steps, with_model=not is_quantized)
+        options = {"with_model": False} if is_quantized else {}
+        config, objects = setting(name, steps, **options)
         if WORKLOADS[name].median_new_tokens:
             del config["rl"]["sampling"]["eos_token_ids"]
         if is_quantized:  # only files can be loaded in 4 bits

@@ -1,25 +1,30 @@
-"""Trains one workload in a process that has the empty GPU, and writes its counts as JSON."""
+"""Trains one workload in a process that has the empty GPU, and writes its counts as JSON.
+
+Times and memory are from steps in which nothing is traced. One more step follows under a `Tally`.
+"""
 
 import argparse
 import contextlib
 import itertools
 import json
 import logging
+import resource
+import statistics
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from counters import COUNTERS, PeakMemory
 from jobs import make_job
+from layouts import HAS_FIRST_LAYOUT, ROLLOUT_METHOD, GraphRecorder, Step
+from tally import Tally
 from values import supply_values
 from workloads import WORKLOADS
 
-from deepspeed_rl import Callback, Trainer
+from deepspeed_rl import Trainer
 from deepspeed_rl.config.reading import read_config
-from deepspeed_rl.rollout.hybrid.graphs import GraphRecorder
-from deepspeed_rl.trainer.callbacks import RunState
-from deepspeed_rl.trainer.setup.job import Job
 
 
 class Measured(Exception):
@@ -38,62 +43,116 @@ class Warnings(logging.Handler):
             self.messages.append(record.getMessage())
 
 
-class Phases(Callback):
-    """Keeps the counts of the latest rollout and update, and each phase's peak memory."""
+class Phases:
+    """Measures the rollout and the update of each step. The first step only warms up.
 
-    def __init__(self, steps: int, memory: PeakMemory) -> None:
-        self.counts: dict[str, dict[str, float]] = {}
+    Attributes:
+        counts: For each phase, the counts of each step that was not traced.
+        kernels: For each phase of the traced step, and for a decode step, the rows of a `Tally`.
+        peaks: The most bytes on the device in each phase.
+        host_peak: The most bytes that the process has had in the host's memory.
+        decode_kernels: The launches in the largest graph of a decode step.
+    """
+
+    def __init__(self, steps: int) -> None:
+        self.counts: dict[str, list[dict[str, float]]] = defaultdict(list)
+        self.kernels: dict[str, list[dict[str, Any]]] = {}
         self.peaks: dict[str, int] = {}
+        self.host_peak = 0
+        self.decode_kernels = 0
         self._steps = steps
-        self._memory = memory
+        self._memory = PeakMemory()
+        self._tally = Tally()
+        self._is_tracing = False
         self._before = self._read_counters()
+        self._watch_steps()
+        self._watch_rollouts()
+        self._watch_captures()
 
-    def on_start(self, state: RunState) -> None:
-        self._end_phase("loading")
+    def summarize(self, phase: str) -> dict[str, float]:
+        """Returns the last step's counts, with the median time."""
+        steady = self.counts[phase][1:] or self.counts[phase]
+        return steady[-1] | {"seconds": statistics.median(each["seconds"] for each in steady)}
 
-    def on_rollout(self, state: RunState, experiences: Any) -> None:
-        self._end_phase("rollout")
+    def _watch_steps(self) -> None:
+        run = Step.run
 
-    def on_step(self, state: RunState) -> None:
-        self._end_phase("update")
-        # The trainer's own clock leaves out this callback.
-        self.counts["rollout"]["seconds"] = state.metrics["time/rollout"]
-        self.counts["update"]["seconds"] = state.metrics["time/train"]
-        if state.step == self._steps:
-            raise Measured
+        def run_and_measure(*args: Any, **kwargs: Any) -> Any:
+            finished = len(self.counts["update"])
+            self._end_phase("between steps" if finished else "loading")
+            self._is_tracing = finished == self._steps
+            with self._tally.counting() if self._is_tracing else contextlib.nullcontext():
+                groups = run(*args, **kwargs)
+            self._end_phase("update")
+            if self._is_tracing:
+                raise Measured
+            return groups
+
+        Step.run = run_and_measure
+
+    def _watch_rollouts(self) -> None:
+        roll_out = getattr(*ROLLOUT_METHOD)
+
+        def roll_out_and_measure(collector: Any) -> Any:
+            batch = roll_out(collector)
+            self._end_phase("rollout")
+            return batch
+
+        setattr(*ROLLOUT_METHOD, roll_out_and_measure)
+
+    def _watch_captures(self) -> None:
+        capture = GraphRecorder.capture
+
+        def capture_and_count(recorder: GraphRecorder, step: Any) -> Any:
+            before = COUNTERS.captured_launches
+            replay = capture(recorder, step)
+            size = COUNTERS.captured_launches - before
+            self._memory.count_graph_pools()
+            if not self._is_tracing:
+                self.decode_kernels = max(self.decode_kernels, size)
+                self._trace_decode_step(step)
+            return replay
+
+        GraphRecorder.capture = capture_and_count
+
+    def _trace_decode_step(self, step: Any) -> None:
+        """Keeps the counts of the step with the most operations, which has the largest batch."""
+        self._add_peak("capture")
+        with self._tally.counting():
+            step()
+        self._memory.take()  # This step ran beside its graph's pool, as no real one does.
+        self.kernels["decode step"] = max(
+            self._tally.take(),
+            self.kernels.get("decode step", []),
+            key=lambda rows: sum(row.get("operations", 0) for row in rows),
+        )
 
     def _read_counters(self) -> dict[str, float]:
         return {
             "launches": COUNTERS.launches,
             "waits": COUNTERS.waits,
-            "seconds": time.perf_counter(),
+            # This is the CPU time of all threads, so other processes on the machine add little.
+            "seconds": time.process_time(),
         }
 
-    def _end_phase(self, phase: str) -> None:
-        now = self._read_counters()
-        self.counts[phase] = {key: now[key] - self._before[key] for key in now}
-        self._before = now
+    def _add_peak(self, phase: str) -> None:
         self.peaks[phase] = max(self.peaks.get(phase, 0), self._memory.take())
 
-
-def watch_captures(memory: PeakMemory) -> list[int]:
-    """Returns a list that gets the number of kernels in each decode step that is captured."""
-    sizes = []
-    capture = GraphRecorder.capture
-
-    def capture_and_count(recorder: GraphRecorder, step: Any) -> Any:
-        before = COUNTERS.captured_launches
-        replay = capture(recorder, step)
-        sizes.append(COUNTERS.captured_launches - before)
-        memory.count_graph_pools()
-        return replay
-
-    GraphRecorder.capture = capture_and_count
-    return sizes
+    def _end_phase(self, phase: str) -> None:
+        if self._is_tracing:
+            self.kernels[phase] = self._tally.take()
+            return
+        now = self._read_counters()
+        self.counts[phase].append({key: now[key] - self._before[key] for key in now})
+        self._add_peak(phase)
+        self.host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        self._before = self._read_counters()
 
 
 def record_plans() -> list[Any]:
     """Returns a list that gets the memory plan which the run makes."""
+    from deepspeed_rl.trainer.setup.job import Job
+
     plans = []
     make_plan = Job.plan_memory
 
@@ -110,22 +169,22 @@ def measure(workload: str, steps: int, overrides: list[str], folder: Path) -> di
     supply_values(itertools.cycle(work.lengths()) if work and work.median_new_tokens else None)
     warnings = Warnings()
     logging.getLogger("deepspeed_rl").addHandler(warnings)
-    memory = PeakMemory()
-    graph_sizes = watch_captures(memory)
-    plans = record_plans()
-    phases = Phases(steps, memory)
+    plans = [] if HAS_FIRST_LAYOUT else record_plans()
+    phases = Phases(steps)
 
     config, objects = make_job(
-        workload, steps, folder, is_quantized="rl.quantization=nf4" in overrides
+        workload, steps + 1, folder, is_quantized="rl.quantization=nf4" in overrides
     )
     with contextlib.suppress(Measured):
-        Trainer(read_config(config, overrides), **objects, callbacks=[phases]).train()
+        Trainer(read_config(config, overrides), **objects).train()
     return {
-        "counts": phases.counts,
+        "counts": {phase: phases.summarize(phase) for phase in ("rollout", "update")},
+        "kernels": phases.kernels,
+        "host_peak": phases.host_peak,
         "peaks": phases.peaks,
-        "planned_peak": plans[0].peak,
+        "planned_peak": plans[0].peak if plans else None,
         "card_peak": COUNTERS.peak_bytes,
-        "decode_kernels": max(graph_sizes, default=0),
+        "decode_kernels": phases.decode_kernels,
         "illegal_calls": COUNTERS.illegal_calls,
         "warnings": warnings.messages,
     }

@@ -1,68 +1,53 @@
 """Values on the empty GPU read as 0. These patches supply the few that the host needs."""
 
+import itertools
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from counters import COUNTERS
+from counters import read_upload
 from deepspeed.runtime.zero import partition_parameters, partitioned_param_coordinator, stage3
+from layouts import HAS_FIRST_LAYOUT, Burst, Models
 from torch import Tensor
 
-from deepspeed_rl.kernels import packed_attention, reference_attention
-from deepspeed_rl.kernels.varlen_attention import AttentionOptions, VarlenMetadata
-from deepspeed_rl.rollout.base import Completion
-from deepspeed_rl.rollout.hybrid.decode import Burst
-from deepspeed_rl.trainer.setup.models import Models
+from deepspeed_rl import Completion
+from deepspeed_rl.kernels import packed_attention
 
 ORDINARY_TOKENS = range(3, 1000)
-
-
-def read_upload(tensor: Tensor) -> Tensor:
-    """Returns the values of a small tensor that was uploaded, and that no kernel has computed."""
-    COUNTERS.copies_values = 1
-    try:
-        return tensor.cpu()
-    finally:
-        COUNTERS.copies_values = 0
+NUM_DRAWN_TOKENS = 65521  # a prime, so that no two replies are alike
 
 
 def supply_offsets() -> None:
     """The PyTorch attention reads its segments' lengths from the device."""
-    attend = reference_attention.attend_torch
+    attend = packed_attention.attend_torch
 
     @torch.compiler.disable
-    def attend_with_offsets(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        metadata: VarlenMetadata,
-        options: AttentionOptions,
-    ) -> Tensor:
-        query_offsets = read_upload(metadata.query_offsets)
-        key_offsets = read_upload(metadata.key_offsets)
-        return attend(
-            q,
-            k,
-            v,
-            sinks,
-            metadata._replace(query_offsets=query_offsets, key_offsets=key_offsets),
-            options,
+    def attend_with_offsets(*args: Any) -> Tensor:
+        if HAS_FIRST_LAYOUT:
+            q, k, v, query_offsets, key_offsets, *others = args
+            return attend(q, k, v, read_upload(query_offsets), read_upload(key_offsets), *others)
+        *others, metadata, options = args
+        metadata = metadata._replace(
+            query_offsets=read_upload(metadata.query_offsets),
+            key_offsets=read_upload(metadata.key_offsets),
         )
+        return attend(*others, metadata, options)
 
-    packed_attention.attend_torch = attend_with_offsets
-    reference_attention.attend_torch = attend_with_offsets
+    for module in packed_attention, sys.modules[attend.__module__]:
+        module.attend_torch = attend_with_offsets
 
 
 def supply_tokens(reply_lengths: Iterator[int] | None) -> None:
     """Makes decoding return random tokens. `reply_lengths` says where each reply has its EOS."""
     read = Burst.read
-    generator = random.Random(0)
+    # They are drawn beforehand, since that would count as the host's time.
+    drawn = itertools.cycle(random.Random(0).choices(ORDINARY_TOKENS, k=NUM_DRAWN_TOKENS))
     lengths: dict[Completion, int] = {}
 
     def draw_tokens(completion: Completion, count: int) -> list[int]:
-        tokens = generator.choices(ORDINARY_TOKENS, k=count)
+        tokens = list(itertools.islice(drawn, count))
         if reply_lengths is None:
             return tokens
         if completion not in lengths:

@@ -19,6 +19,8 @@ struct Counters {
   long mapped_bytes;  // the part that was taken through cuMemCreate, as arenas do
   long copies_values;  // Python sets this to make a copy to the host return what was uploaded
   void (*before_mapping)();  // called before mapped_bytes changes
+  void (*on_launch)();       // Python sets these two while it looks for call sites
+  void (*on_wait)();
 };
 
 extern "C" Counters empty_gpu_counters;

@@ -32,6 +32,11 @@ bool is_captured(void* stream) {
   return capturing_streams.count(stream);
 }
 
+void count_wait() {
+  empty_gpu_counters.waits++;
+  if (empty_gpu_counters.on_wait) empty_gpu_counters.on_wait();
+}
+
 template <typename Handle>
 cudaError_t create(Handle* handle) {
   *handle = static_cast<Handle>(new_handle());
@@ -59,6 +64,7 @@ cudaError_t count_launch(void* stream, size_t x, size_t y, size_t z) {
     return last_error = cudaErrorInvalidConfiguration;
   }
   empty_gpu_counters.launches++;
+  if (empty_gpu_counters.on_launch) empty_gpu_counters.on_launch();
   if (!is_captured(stream)) return refuse_unless_relaxed("a launch on another stream");
   empty_gpu_counters.captured_launches++;
   return cudaSuccess;
@@ -82,13 +88,13 @@ EXPORT cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) {
 }
 
 EXPORT cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  empty_gpu_counters.waits++;
+  count_wait();
   if (is_captured(stream)) return refuse_during_capture("cudaStreamSynchronize");
   return refuse_unless_relaxed("cudaStreamSynchronize");
 }
 
 EXPORT cudaError_t cudaDeviceSynchronize() {
-  empty_gpu_counters.waits++;
+  count_wait();
   return refuse_during_capture("cudaDeviceSynchronize");
 }
 
