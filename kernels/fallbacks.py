@@ -32,6 +32,7 @@ _COSTS = {
     "kept_logits": (
         "the backward pass computes the logits again, which makes the update a little slower"
     ),
+    "foreach_gradients": "each small gradient is added by itself, which takes the host longer",
     "experts": f"experts run one after the other in PyTorch, {_WITHOUT_GRAPHS}",
     "gated_delta_step": f"PyTorch updates the recurrent states, {_WITHOUT_GRAPHS}",
     "gated_delta_chunks": (

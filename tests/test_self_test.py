@@ -169,6 +169,7 @@ BROKEN_KERNELS = {
             "sampler": "sampler.sample_triton",
             "varlen_attention": "packed_attention.varlen_backward",
             "logprobs": "logprobs.backward_triton",
+            "foreach_gradients": "accumulate.add_together",
         },
     ),
     "prefill_and_dependent_paths": (

@@ -6,6 +6,7 @@ The functions import DeepSpeed when they need it, so a rollout of a plain model 
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -88,6 +89,68 @@ def is_cuda_op_builder(builder: object) -> bool:
 def get_loss_scale(engine: DeepSpeedEngine) -> float:
     """Returns the current loss scale of an fp16 engine without ZeRO."""
     return engine.optimizer.loss_scale_config.cur_scale
+
+
+@contextmanager
+def remove_gradient_hooks(engine: DeepSpeedEngine) -> Iterator[None]:
+    """Takes ZeRO-2's hook off each parameter for a while."""
+    hooks = engine.optimizer._grad_acc_hooks
+    while hooks:
+        hooks.pop().remove()
+    try:
+        yield
+    finally:
+        engine.optimizer.create_gradient_handling_hooks()
+
+
+@contextmanager
+def skip_gradient_reduction(engine: DeepSpeedEngine) -> Iterator[None]:
+    """Keeps `backward` from ending with a reduction. ZeRO-2 refuses the public `no_sync`."""
+    engine.enable_backward_allreduce = False
+    try:
+        yield
+    finally:
+        engine.enable_backward_allreduce = True
+
+
+def allocate_gradient_partitions(engine: DeepSpeedEngine) -> dict[Tensor, Tensor]:
+    """Gives ZeRO-2 on one rank flat gradients of zero, and returns each parameter's view."""
+    optimizer = engine.optimizer
+    views = {}
+    for index, parameters in enumerate(optimizer.round_robin_bit16_groups):
+        partition = optimizer._build_compact_grad_partition_buffer(index)
+        optimizer.averaged_gradients[index] = partition
+        offsets = optimizer.round_robin_bit16_offsets[index]
+        for parameter, offset in zip(parameters, offsets, strict=True):
+            values = partition.flat_partition.narrow(0, offset, parameter.numel())
+            views[parameter] = values.view(parameter.shape)
+    return views
+
+
+def list_gradient_partitions(engine: DeepSpeedEngine) -> list[Tensor]:
+    """Returns ZeRO-2's reduced gradients as a flat tensor for each parameter group.
+
+    The list is empty unless DeepSpeed holds them in that form, on the device. All ranks agree.
+    """
+    if engine.zero_optimization_stage() != 2 or engine.optimizer.cpu_offload:
+        return []
+    # With Muon, the form depends on which parameters a rank has.
+    if engine.optimizer_name() == "muon":
+        return []
+    groups = engine.optimizer.averaged_gradients.values()
+    return [group.flat_partition for group in groups if hasattr(group, "flat_partition")]
+
+
+@contextmanager
+def supply_gradient_norm(engine: DeepSpeedEngine, norm: Tensor) -> Iterator[None]:
+    """Makes ZeRO-2's step use this norm of the scaled gradient, and skip if it is not finite."""
+    attributes = vars(engine.optimizer)
+    attributes["has_overflow"] = lambda partition_gradients: not math.isfinite(norm)
+    attributes["scaled_global_norm"] = lambda: norm
+    try:
+        yield
+    finally:
+        del attributes["has_overflow"], attributes["scaled_global_norm"]
 
 
 @contextmanager

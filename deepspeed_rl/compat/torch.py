@@ -53,6 +53,16 @@ def get_tensor_version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def foreach_add(tensors: list[Tensor], others: list[Tensor]) -> None:
+    """Adds in place. On a GPU, tensors of one dtype share their launches."""
+    torch._foreach_add_(tensors, others)
+
+
+def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """On a GPU, the copies share their launches, even if they change the dtype."""
+    torch._foreach_copy_(targets, sources)
+
+
 @contextmanager
 def disable_cudnn() -> Iterator[None]:
     """Turns cuDNN off. The public `cudnn.flags` would also set TF32's switches."""

@@ -36,6 +36,9 @@ class FastPaths:
         True, "Log-probabilities and their gradients come from a Triton kernel."
     )
     kept_logits: bool = setting(True, "The backward pass reuses as many logits as memory can hold.")
+    foreach_gradients: bool = setting(
+        True, "ZeRO-2 adds many small gradients to their sums in one launch."
+    )
     experts: bool = setting(True, "All experts of a layer run as one grouped Triton product.")
     gated_delta_step: bool = setting(True, "Decoding updates gated delta states with a kernel.")
     gated_delta_chunks: bool = setting(

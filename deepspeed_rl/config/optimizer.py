@@ -40,6 +40,14 @@ def offloads(config: dict[str, Any], what: str) -> bool:
     return zero_config.get(deprecated_key) is True
 
 
+def sums_gradients_in_place(config: dict[str, Any], ranks: int) -> bool:
+    """Returns True if gradients can go straight into ZeRO-2's partition, with nothing to reduce."""
+    # Offloading and Muon do their work within DeepSpeed's reduction.
+    is_muon = config.get("optimizer", {}).get("type", "").lower() == "muon"
+    is_zero2 = config["zero_optimization"].get("stage") == 2
+    return is_zero2 and ranks == 1 and not offloads(config, "optimizer") and not is_muon
+
+
 def find_scheduler_class(name: str) -> Callable[..., LRScheduler]:
     """Returns what builds the scheduler of this type from an optimizer and `scheduler.params`."""
     if name == "transformers":

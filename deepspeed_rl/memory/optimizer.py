@@ -3,7 +3,8 @@
 from typing import Any
 
 from deepspeed_rl.config.deepspeed_part import DeepSpeedSettings
-from deepspeed_rl.config.optimizer import ADAFACTOR, offloads
+from deepspeed_rl.config.optimizer import ADAFACTOR, offloads, sums_gradients_in_place
+from deepspeed_rl.kernels.accumulate import BATCH_ELEMENTS
 from deepspeed_rl.memory.shapes import FP32, ModelShapes
 
 FP64 = 8
@@ -29,6 +30,7 @@ class Sharding:
         self.gathers_weights = self.stage == 3 and (
             ranks > 1 or (on_gpu and offloads(deepspeed.config, "param"))
         )
+        self.sums_in_place = sums_gradients_in_place(deepspeed.config, ranks)
         self._config = deepspeed.config
 
     def split_bytes(self, size: int, from_stage: int, what: str) -> tuple[int, int]:
@@ -93,6 +95,9 @@ class OptimizerMemory:
         """The buffer in which gradients wait to be reduced. A CPU maps only the written part."""
         if not self._sharding.on_gpu or self._stage == 0 or self._is_bf16_optimizer:
             return 0
+        if self._sharding.sums_in_place:
+            # Only small gradients wait, and they are converted to the dtype of their sums.
+            return min(self.trained, BATCH_ELEMENTS) * (self._size + self._sum_bytes)
         buffers = 2 if self._stage < 3 and self._sharding.options.get("overlap_comm") else 1
         return buffers * self._bucket_weights * self._size
 
@@ -129,13 +134,15 @@ class OptimizerMemory:
     @property
     def share_left_at_reduction(self) -> float:
         """The share of the layers still ahead of the backward pass when the bucket first fills."""
-        if not self.bucket or not self.trained:
+        if not self.bucket or not self.trained or self._sharding.sums_in_place:
             return 1.0
         before = self.shapes.head_weights + self.shapes.largest_layer if self.trains_all else 0
         return min(1.0, max(0.0, 1 - (self._bucket_weights - before) / self.trained))
 
     def reduction_bytes(self, micro_batches: int) -> int:
         """Returns the gradients and their copies while a bucket is reduced."""
+        if self._sharding.sums_in_place:
+            return self.gradients
         weights = max(min(self._bucket_weights, self.trained), self._largest)
         if self._stage == 3:
             return self.gradients + weights * self._sum_bytes
@@ -152,7 +159,9 @@ class OptimizerMemory:
         """The gradients and their copies during the optimizer's step."""
         gradients = self.sum_bytes(2)
         shard = self.trained // self._sharding.ranks if self._stage else self.trained
-        norm = min(shard, self._largest) * FP64
+        is_flat = self._sharding.sums_in_place or (self._stage == 2 and self._has_fp32_sums)
+        has_flat_norm = is_flat and not self._sharding.offloads_optimizer
+        norm = 0 if has_flat_norm else min(shard, self._largest) * FP64
         if self._sharding.offloads_optimizer:
             return gradients + norm
         if self._stage == 3:
@@ -160,7 +169,7 @@ class OptimizerMemory:
                 shard, int(self._sharding.options.get("sub_group_size", SUB_GROUP)) + self._largest
             )
         copies = 0 if self._is_fused else shard * FP32
-        if self._stage == 3 or (self._stage > 0 and not self._has_fp32_sums):
+        if self._stage == 3 or (self._stage > 0 and not self._has_fp32_sums and not is_flat):
             copies += shard * self._sum_bytes  # flattened
         if self._sum_bytes < FP32:
             copies += shard * FP32

@@ -6,10 +6,11 @@ from transformers import PreTrainedModel
 from deepspeed_rl.config.settings import Settings
 from deepspeed_rl.distributed import zero
 from deepspeed_rl.model.spec import ModelSpec
+from deepspeed_rl.self_test.accumulate import run_accumulation
 from deepspeed_rl.self_test.arena import ARENA_PROBE
 from deepspeed_rl.self_test.compiled_training import verify_compiled_training
 from deepspeed_rl.self_test.kernels import list_logprob_probes, list_packed_probes
-from deepspeed_rl.self_test.probe import run_probes
+from deepspeed_rl.self_test.probe import Probe, run_probes
 
 
 def verify_training_kernels(
@@ -23,6 +24,8 @@ def verify_training_kernels(
     if device.type == "cuda":
         # Saving a model gathers its weights into an arena.
         run_probes([ARENA_PROBE], device)
+        if with_gradients:
+            run_probes([Probe("foreach_gradients", run_accumulation, (), model.dtype)], device)
     run_probes(list_packed_probes(model, spec, device, with_gradients), device)
     run_probes(list_logprob_probes(model, spec, device, fp32_head, with_gradients), device)
 

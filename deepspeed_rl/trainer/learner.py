@@ -3,8 +3,8 @@
 import functools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, TypeAlias
 
 import torch
@@ -12,11 +12,13 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
+from deepspeed_rl.config.optimizer import sums_gradients_in_place
 from deepspeed_rl.distributed.zero import get_stage0_loss_scale
 from deepspeed_rl.errors import InputError
 from deepspeed_rl.model.policy import ActionModel
 from deepspeed_rl.model.spec import ModelSpec
 from deepspeed_rl.trainer.dispatch import MicroBatch
+from deepspeed_rl.trainer.gradient_sums import reduce_once, sum_into_partitions, use_flat_norm
 
 if TYPE_CHECKING:
     from deepspeed_rl.model.io.lora_dropout import LoraDropout
@@ -84,13 +86,18 @@ class Learner:
         self, compute_loss: Callable[[MicroBatch], Tensor], micro_batches: Sequence[MicroBatch]
     ) -> None:
         engine = self.engine
-        with ExitStack() as stack:
-            if self._reduces_once and len(micro_batches) > 1:
-                stack.enter_context(_reduce_gradients_once(engine))
+        with self._sum_gradients(len(micro_batches)):
             for index, batch in enumerate(micro_batches):
                 engine.set_gradient_accumulation_boundary(batch is micro_batches[-1])
                 with self._enable_dropout(index):
                     self._backward(compute_loss(batch))
+
+    def _sum_gradients(self, num_micro_batches: int) -> AbstractContextManager[None]:
+        if sums_gradients_in_place(self.engine.config, dist.get_world_size()):
+            return sum_into_partitions(self.engine)
+        if self._reduces_once and num_micro_batches > 1:
+            return reduce_once(self.engine)
+        return nullcontext()
 
     def _enable_dropout(self, batch_index: int) -> AbstractContextManager[None]:
         if not self.dropout:
@@ -123,7 +130,8 @@ class Learner:
             if not grad_norm.isfinite() and not engine.fp16_enabled():
                 engine.zero_grad()
                 return None
-        engine.step()
+        with use_flat_norm(engine):
+            engine.step()
         if not engine.was_step_applied():
             return None
         if grad_norm is None:
@@ -148,27 +156,3 @@ class Learner:
                 "huge rewards in samples.jsonl, or lower optimizer.params.lr. "
                 "rl.max_skipped_updates sets the limit."
             )
-
-
-@contextmanager
-def _reduce_gradients_once(engine: DeepSpeedEngine) -> Iterator[None]:
-    """Sums the gradients locally in fp32, and lets ZeRO-2 reduce them only at the end.
-
-    By itself, ZeRO-2 would reduce them after every micro-batch.
-    """
-    sums: dict[Tensor, Tensor] = {}
-    for parameter in engine.module.parameters():
-        if parameter.requires_grad:
-            sums[parameter] = torch.zeros_like(parameter, dtype=torch.float32)
-
-    def move_gradient_to_sum(parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        sums[parameter] += parameter.grad
-        parameter.grad = None
-
-    with engine.coalesce_grad_reduction(), ExitStack() as hooks:
-        for parameter in sums:
-            hooks.enter_context(parameter.register_post_accumulate_grad_hook(move_gradient_to_sum))
-        yield
-        for parameter in list(sums):
-            parameter.grad = sums.pop(parameter).to(parameter.dtype)

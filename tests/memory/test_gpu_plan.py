@@ -97,14 +97,14 @@ def test_only_replies_of_one_length_trim_the_budget():
 
 def test_a_fallback_that_keeps_the_budget_keeps_fewer_logits(plan_for, monkeypatch):
     settings = ("rl.micro_batch_tokens=8192", "rl.activation_checkpointing=false")
-    batches = plan_for(66, *settings).batches
+    batches = plan_for(65, *settings).batches
     kept_when_compiled = batches.kept_logits
     batches.allow_for_fallbacks(is_packed=True)
     assert batches.kept_logits == kept_when_compiled
 
     monkeypatch.setattr(fallbacks, "failed", {"compiled_training": "it fails"})
     batches.allow_for_fallbacks(is_packed=True)
-    eager = plan_for(66, *settings, "rl.compile=false").batches
+    eager = plan_for(65, *settings, "rl.compile=false").batches
     assert batches.token_budget == 8192
     assert batches.kept_logits == eager.kept_logits < kept_when_compiled
 
@@ -133,8 +133,8 @@ def test_a_failed_compiler_gets_the_plan_of_a_run_without_it(plan_for, monkeypat
     def list_choices(batches):
         return batches.is_checkpointed, batches.activation_offload
 
-    batches = plan_for(62, setting).batches
-    eager = plan_for(62, setting, "rl.compile=false").batches
+    batches = plan_for(61, setting).batches
+    eager = plan_for(61, setting, "rl.compile=false").batches
     assert list_choices(batches) != list_choices(eager)
     monkeypatch.setattr(fallbacks, "failed", {"compiled_training": "it fails"})
     batches.allow_for_fallbacks(is_packed=True)

@@ -2,17 +2,19 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 import transformers
 from deepspeed.runtime import lr_schedules
 from torch import Tensor, nn
 
 from deepspeed_rl.config.deepspeed_part import MONITOR_BLOCKS
-from deepspeed_rl.config.optimizer import ADAFACTOR, find_scheduler_class
+from deepspeed_rl.config.optimizer import ADAFACTOR, find_scheduler_class, offloads
 from deepspeed_rl.distributed import collectives
 from deepspeed_rl.distributed.zero import shard_module
 from deepspeed_rl.model.alignment import has_odd_size, put_odd_sizes_last
@@ -58,6 +60,9 @@ def build_engine(
     # The run's reporter writes to the monitors, so the engine must not.
     for key in MONITOR_BLOCKS:
         config.pop(key, None)
+    if not config.get("steps_per_print"):
+        # Nothing would print this timer, which waits for the device before every forward pass.
+        config.setdefault("timers", {"throughput": {"enabled": False}})
     zero_config = config["zero_optimization"]
     is_zero3 = zero_config.get("stage") == 3
 
@@ -96,6 +101,7 @@ def build_engine(
 
     if is_zero3:
         _register_parameter_dicts(module)
+        _keep_only_shards_gathered(config)
     if not trainable:
         if not is_zero3:
             return module
@@ -122,6 +128,22 @@ def build_engine(
         inner_optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
         engine.lr_scheduler = scheduler_factory(inner_optimizer)
     return engine
+
+
+def _keep_only_shards_gathered(config: dict[str, Any]) -> None:
+    """On one GPU, a shard is the whole weight, so keeping it gathered takes no memory.
+
+    ZeRO-3 would otherwise wait for the device each time that it fetches a layer.
+    """
+    zero_config = config["zero_optimization"]
+    is_alone = torch.cuda.is_available() and dist.get_world_size() == 1
+    is_quantized = zero_config.get("zero_quantized_nontrainable_weights")
+    if not is_alone or offloads(config, "param") or is_quantized:
+        return
+    for key in "param_persistence_threshold", "model_persistence_threshold":
+        # DeepSpeed reads each key with and without the prefix.
+        zero_config.pop(key, None)
+        zero_config[f"stage3_{key}"] = sys.maxsize
 
 
 def _undo_empty_step(engine: deepspeed.DeepSpeedEngine) -> None:
