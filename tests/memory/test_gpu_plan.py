@@ -68,7 +68,7 @@ def test_a_compiled_layer_keeps_what_its_products_read_and_write(tmp_path):
 def test_the_peak_is_a_little_above_the_allocators(plan_for):
     plan = plan_for(79)
     plan.check()
-    assert 1 <= plan.peak / (45.7 * GIB) <= 1.15
+    assert 1 <= plan.peak / (55.1 * GIB) <= 1.15
     assert "peak" in str(plan)
 
 
@@ -84,9 +84,17 @@ def test_a_gpu_run_is_refused_unless_its_buffers_and_one_sequence_fit(plan_for):
 def test_a_fallback_to_padded_batches_lowers_the_budget(plan_for):
     batches = plan_for(79).batches
     batches.allow_for_fallbacks(is_packed=True)
-    assert batches.token_budget == 2 * (256 + 8 * 512)
+    assert batches.token_budget == 3 * (256 + 8 * 512)
     batches.allow_for_fallbacks(is_packed=False)
     assert batches.token_budget == 256 + 8 * 512
+
+
+def test_micro_batches_grow_only_into_memory_that_their_logits_leave(plan_for):
+    group = 256 + 8 * 512
+    # In 68 GiB, three groups' activations would fit, but not beside all their logits.
+    for gib, groups in (68, 2), (79, 3), (400, 3):
+        batches = plan_for(gib).batches
+        assert batches.token_budget == batches.kept_logits == groups * group
 
 
 def test_only_replies_of_one_length_trim_the_budget():
@@ -97,14 +105,14 @@ def test_only_replies_of_one_length_trim_the_budget():
 
 def test_a_fallback_that_keeps_the_budget_keeps_fewer_logits(plan_for, monkeypatch):
     settings = ("rl.micro_batch_tokens=8192", "rl.activation_checkpointing=false")
-    batches = plan_for(65, *settings).batches
+    batches = plan_for(63, *settings).batches
     kept_when_compiled = batches.kept_logits
     batches.allow_for_fallbacks(is_packed=True)
     assert batches.kept_logits == kept_when_compiled
 
     monkeypatch.setattr(fallbacks, "failed", {"compiled_training": "it fails"})
     batches.allow_for_fallbacks(is_packed=True)
-    eager = plan_for(65, *settings, "rl.compile=false").batches
+    eager = plan_for(63, *settings, "rl.compile=false").batches
     assert batches.token_budget == 8192
     assert batches.kept_logits == eager.kept_logits < kept_when_compiled
 
