@@ -64,7 +64,6 @@ setup(
     },
     install_requires=REQUIREMENTS,
     extras_require={
-        "fla": ["fla-core>=0.6"],
         "vllm": ["vllm>=0.35,<0.36"],
         "agents": ["aiohttp>=3.9", "openai>=1.40"],
         "data": ["datasets", "pyarrow"],

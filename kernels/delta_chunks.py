@@ -1,27 +1,32 @@
-"""The chunked gated delta rule over packed sequences, for prefill and training.
+"""The chunked gated delta rule over packed tokens, in PyTorch.
 
-It uses flash-linear-attention (fla) where that is installed and can run, and PyTorch elsewhere.
+It runs on a CPU, and is the reference for the kernels in `delta_scan.py`.
 """
 
-import functools
-import importlib
-import logging
 from collections.abc import Sequence
-from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from deepspeed_rl.kernels.delta_tree import Segments, build_prefix_tree
 from deepspeed_rl.kernels.padding import batch_by_length, pad_rows, upload
-from deepspeed_rl.kernels.selection import active_paths
-
-logger = logging.getLogger(__name__)
 
 CHUNK_SIZE = 64
 # This limit on a padded batch bounds the memory that the PyTorch code takes.
 MAX_BATCH_TOKENS = 4096
+
+
+def split_heads(
+    qkv: Tensor, heads: int, key_heads: int, key_dim: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits [tokens, channels] into q, k and v, each [tokens, its heads, dim]."""
+    width = key_heads * key_dim
+    q, k, v = qkv.split([width, width, qkv.shape[1] - 2 * width], 1)
+    q = q.unflatten(1, (key_heads, key_dim))
+    k = k.unflatten(1, (key_heads, key_dim))
+    return q, k, v.unflatten(1, (heads, -1))
 
 
 def _l2_normalize(x: Tensor) -> Tensor:
@@ -108,9 +113,10 @@ def _pad_to_chunks(rows: list[np.ndarray], pad_value: int) -> np.ndarray:
     return padded.reshape(len(rows), chunks, -1)
 
 
-def chunks_torch(
+def _scan_sequences(
     inputs: Sequence[Tensor], states: Tensor, lengths: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
+    """Runs q, k, v, g and beta from each sequence's state. Returns the final states too."""
     device = states.device
     offsets = np.cumsum([0, *lengths])
     token_count = offsets[-1]
@@ -143,66 +149,40 @@ def chunks_torch(
     return out, final_state
 
 
-def chunks_fla(
-    inputs: Sequence[Tensor], states: Tensor, lengths: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    q, k, v, g, beta = (x[None] for x in inputs)
-    offsets = torch.tensor(np.cumsum([0, *lengths]))
-    ops = _import_fla("ops")
-    utils = _import_fla("utils")
-    assert ops is not None and utils is not None
-    scan = ops.chunk_gated_delta_rule
-    if torch.is_grad_enabled() and utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1:
-        # With that card and Triton, fla refuses the gated delta rule's backward pass. KDA is the
-        # same recurrence, with a decay for each dimension of the keys.
-        scan = ops.chunk_kda
-        g = g[..., None].expand(*g.shape, k.shape[3])
-    out, final_states = scan(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        initial_state=states,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-        cu_seqlens=upload(offsets, v.device),
-        cu_seqlens_cpu=offsets,
-    )
-    return out[0], final_states
+def scan_torch(
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    segments: Segments,
+    key_heads: int,
+    key_dim: int,
+    states: Tensor | None = None,
+) -> Tensor:
+    """Runs the gated delta rule on the convolution's output. Returns [tokens, heads, value_dim].
 
-
-@functools.cache
-def _import_fla(submodule: str) -> ModuleType | None:
-    try:
-        return importlib.import_module(f"fla.{submodule}")
-    except ImportError:
-        logger.warning(
-            "Gated delta layers fall back to slower PyTorch code for prompts and training. "
-            "In deepspeed_rl's folder, run: pip install '.[fla]'"
-        )
-        return None
-
-
-def uses_fla(device: torch.device, dtype: torch.dtype) -> bool:
-    is_wanted = active_paths().gated_delta_chunks and device.type == "cuda" and dtype.itemsize == 2
-    return is_wanted and _import_fla("ops") is not None
-
-
-def delta_chunks(
-    inputs: Sequence[Tensor], states: Tensor, lengths: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    """Runs the gated delta rule over packed sequences, each from its own initial state.
-
-    Args:
-        inputs: q, k, v, g and beta as for `delta_step`, with one row for each token.
-        states: The initial states, [sequences, heads, key_dim, value_dim] in fp32.
-        lengths: The number of tokens in each sequence.
-
-    Returns:
-        The outputs, [tokens, heads, value_dim], and the final states.
+    With `states`, each segment continues the state in its slot, and updates it. Without them, the
+    prefix tree runs level by level, and each node starts from its parent's final state.
     """
-    v = inputs[2]
-    if uses_fla(v.device, v.dtype):
-        return chunks_fla(inputs, states, lengths)
-    return chunks_torch(inputs, states, lengths)
+    device = qkv.device
+    heads = g.shape[1]
+    inputs = [*split_heads(qkv, heads, key_heads, key_dim), g, beta]
+    if states is not None:
+        state_slots = upload(segments.sources, device)
+        lengths = np.diff(segments.offsets).tolist()
+        out, states[state_slots] = _scan_sequences(inputs, states[state_slots], lengths)
+        return out
+
+    value_dim = inputs[2].shape[2]
+    states = qkv.new_zeros(1, heads, key_dim, value_dim, dtype=torch.float32)
+    outputs = []
+    level_tokens = []
+    for nodes in build_prefix_tree(segments):
+        level_tokens.append(np.concatenate([np.arange(node.start, node.end) for node in nodes]))
+        token_indices = upload(level_tokens[-1], device)
+        level_inputs = [x.index_select(0, token_indices) for x in inputs]
+        initial_states = states.index_select(0, upload([node.parent for node in nodes], device))
+        lengths = [node.end - node.start for node in nodes]
+        out, states = _scan_sequences(level_inputs, initial_states, lengths)
+        outputs.append(out)
+    inverse_order = np.argsort(np.concatenate(level_tokens))
+    return torch.cat(outputs).index_select(0, upload(inverse_order, device))

@@ -1,4 +1,4 @@
-"""Writes recurrent states into their slots of the state cache."""
+"""Writes recurrent states or latents into their slots of a cache, which is never copied."""
 
 import torch
 from torch import Tensor

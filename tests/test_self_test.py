@@ -20,7 +20,7 @@ from triton.runtime.errors import OutOfResources
 from deepspeed_rl import Callback, FastPaths, RolloutConfig, SamplingConfig, Trainer, build_rollout
 from deepspeed_rl.cli import logger, main
 from deepspeed_rl.errors import InputError
-from deepspeed_rl.kernels import delta_chunks, fallbacks, logprobs, tiles
+from deepspeed_rl.kernels import fallbacks, logprobs, tiles
 from deepspeed_rl.kernels.selection import active_paths
 from deepspeed_rl.machine.environment import Problem
 from deepspeed_rl.memory import arena
@@ -231,17 +231,18 @@ def test_a_broken_flash_attention_is_replaced(config, train, monkeypatch, caplog
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", [wrong_numbers, too_large])
-def test_a_broken_fla_is_replaced(config, train, monkeypatch, caplog, fault):
-    # fla has a wider tolerance, so its numbers are scaled twice.
-    fake_fla = fault(wrong_numbers(delta_chunks.chunks_torch))
-    monkeypatch.setattr(delta_chunks, "_import_fla", lambda name: object())
-    monkeypatch.setattr(delta_chunks, "chunks_fla", fake_fla)
-    forget_probes("gated_delta_chunks")
-    config["bf16"] = {"enabled": True}
-    history = train("qwen3_5_text")
+@pytest.mark.parametrize(
+    ("target", "fault"),
+    [
+        ("delta_scan.scan_triton", too_large),
+        ("delta_scan.scan_backward_triton", wrong_numbers),
+    ],
+)
+def test_a_broken_gated_delta_kernel_is_replaced(config, train, monkeypatch, caplog, target, fault):
+    break_kernel(monkeypatch, "gated_delta_chunks", target, fault)
+    train("qwen3_5_text")
     assert_warnings(caplog, gated_delta_chunks=CAUSES[fault])
-    assert_bf16_run_matches(config, history, tolerance=0.15)
+    plain_grpo.assert_run_matches(config)
 
 
 @pytest.mark.gpu
@@ -593,8 +594,8 @@ def test_check_names_a_broken_kernel_and_tests_all_others(monkeypatch, run_check
     results = dict(line.split() for line in lines)
     assert results.pop("experts") == "FAILED"
     assert set(results.values()) == {"passed"}
-    # Whether fla and FlashAttention are tested depends on the machine.
-    optional = {"experts", "cpu_linear", "gated_delta_chunks", "flash_attention"}
+    # Whether FlashAttention is tested depends on the machine.
+    optional = {"experts", "cpu_linear", "flash_attention"}
     assert results.keys() >= fallbacks.FAST_PATHS.keys() - optional
 
 

@@ -24,7 +24,6 @@ from deepspeed_rl.machine.torch_builds import USE_THE_CPU, advise_on_torch
 REQUIRED = ("torch", "triton", "transformers", "deepspeed")
 # The packages of each of setup.py's extras, but for those that only developers need.
 EXTRAS = {
-    "fla": ("fla-core",),
     "vllm": ("vllm",),
     "agents": ("aiohttp", "openai"),
     "data": ("datasets", "pyarrow"),

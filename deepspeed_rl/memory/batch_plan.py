@@ -192,7 +192,7 @@ class BatchPlan:
             return (
                 holdings.available
                 - self._find_peak(without_tokens)
-                - holdings.policy.mixer_bytes(most)
+                - self._updates[0].mixer_bytes(most)
             )
         policy = self._updates[0]
         buffers = 2 * holdings.gradients + policy.head_bytes(0) + policy.optimizer.gathered_layers

@@ -167,8 +167,9 @@ class CachePlan:
         tokens = self._given.prefill_tokens
         if all(demand.has_known_lengths and demand.has_known_groups for demand in self._demands):
             tokens = min(tokens, max((demand.tokens for demand in self._demands), default=0))
+        has_delta_kernels = self._holdings.on_gpu and self._rl.fast_paths.gated_delta_chunks
         return (
-            self.decoding.prefill_bytes(tokens)
+            self.decoding.prefill_bytes(tokens, has_delta_kernels)
             + self.auxiliary_tokens * self._holdings.auxiliary_token_bytes
         )
 

@@ -73,10 +73,11 @@ class DecodeMemory:
         pages = 2 * len(self._shapes.spec.layers) * GPU_PAGE
         return int(tokens * self.token_bytes + states * self.state_bytes) + pages
 
-    def prefill_bytes(self, tokens: int) -> int:
+    def prefill_bytes(self, tokens: int, has_delta_kernels: bool) -> int:
         """One layer's activations are held at a time."""
         widest = max(layer.eager for layer in self._shapes.activations)
-        return tokens * widest * self._size + self._shapes.mixer_bytes(tokens)
+        mixer = self._shapes.mixer_bytes(tokens, self._size, has_delta_kernels)
+        return tokens * widest * self._size + mixer
 
     def graph_bytes(self, rows: int, config: RolloutConfig) -> int:
         """Returns the graphs' pool. A batch cannot reuse a smaller one's logits, so two count."""

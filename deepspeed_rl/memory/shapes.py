@@ -12,7 +12,7 @@ from deepspeed_rl.model.inference_model import find_language_model, replicate
 from deepspeed_rl.model.inspect.tracing import trace_model
 from deepspeed_rl.model.io.hub_kernels import refuse_hub_kernels
 from deepspeed_rl.model.io.loading import TRUSTED_MODELS, get_auto_model_class, load_config
-from deepspeed_rl.model.spec import LayerSpec, ModelSpec, describe_model
+from deepspeed_rl.model.spec import CONV, RECURRENT, LayerSpec, ModelSpec, describe_model
 from deepspeed_rl.model.structure import find_fused_experts
 
 FP32 = 4
@@ -40,24 +40,26 @@ class ModelShapes(NamedTuple):
     def head_weights(self) -> int:
         return self.spec.vocab_size * self.spec.hidden_size
 
-    def mixer_bytes(self, tokens: int) -> int:
+    def mixer_bytes(self, tokens: int, number_bytes: int, has_delta_kernels: bool) -> int:
         """Returns the most that a recurrent layer holds at once, in a pass of so many tokens."""
         if not self.spec.mixers:
             return 0
-        from deepspeed_rl.kernels import delta_chunks
+        from deepspeed_rl.kernels import delta_chunks, delta_scan
         from deepspeed_rl.model.layers import ssm
-        from deepspeed_rl.model.spec import CONV
 
         sizes = []
         for mixer in self.spec.mixers.values():
-            if mixer.gated_delta_states:
+            if not mixer.gated_delta_states:
+                state = sum(torch.Size(shape).numel() for shape, _ in mixer.states.values())
+                sizes.append(min(tokens, ssm.MAX_BATCH_TOKENS) * state * FP32)
+            elif has_delta_kernels:
+                state_shape, _ = mixer.gated_delta_states[RECURRENT]
+                sizes.append(tokens * delta_scan.count_token_bytes(state_shape, number_bytes))
+            else:
                 (_, channels), _ = mixer.gated_delta_states[CONV]
                 sizes.append(
                     min(tokens, delta_chunks.MAX_BATCH_TOKENS) * SCAN_COPIES * channels * FP32
                 )
-            else:
-                state = sum(torch.Size(shape).numel() for shape, _ in mixer.states.values())
-                sizes.append(min(tokens, ssm.MAX_BATCH_TOKENS) * state * FP32)
         return max(sizes)
 
 

@@ -15,6 +15,8 @@ OFFLOAD_STREAMS = 6
 OUTER_STREAMS = 10
 # Without our kernel, each logit has copies in fp32, their softmax and the gradients.
 PLAIN_LOGIT_BYTES = 20
+# A row adds up to two nodes to the prefix tree. Each has a state, and as much for its last chunk.
+STATES_PER_ROW = 4
 
 
 class PassOptions(NamedTuple):
@@ -74,6 +76,9 @@ class UpdateMemory:
             size += min(actions, GPU_CHUNK) * self._model.vocab_size * self._size
         return size
 
+    def mixer_bytes(self, tokens: int) -> int:
+        return self._shapes.mixer_bytes(tokens, self._size, self._has_delta_kernels)
+
     def activation_offload_bytes(self, tokens: int, tile: int) -> int:
         """Returns the activations of one layer without its MLP, and of one tile of the MLP."""
         layers = self._model.layers
@@ -113,14 +118,23 @@ class UpdateMemory:
 
     def _split_activations(self, batch: BatchSize) -> tuple[int, int]:
         """Returns what the forward pass has kept, and what one layer's backward pass adds."""
-        mixer = self._shapes.mixer_bytes(batch.tokens)
+        mixer = self.mixer_bytes(batch.tokens)
         if batch.activation_offload:
             outside = batch.tokens * OUTER_STREAMS * self._model.hidden_size * self._size
             tile = batch.activation_offload.tile_tokens
             return outside, self.activation_offload_bytes(batch.tokens, tile) + mixer
         # Each row starts from recurrent states.
         states = batch.rows * self._model.cache_bytes(self._size)[1]
+        mixers = self._model.mixers.values()
+        if self._has_delta_kernels and any(each.gated_delta_states for each in mixers):
+            # The kernels hold those of one layer at a time.
+            states = STATES_PER_ROW * states // len(mixers)
         return batch.tokens * self._kept_bytes + states, batch.tokens * self._working_bytes + mixer
+
+    @property
+    def _has_delta_kernels(self) -> bool:
+        options = self.options
+        return options.on_gpu and options.is_packed and options.paths.gated_delta_chunks
 
     @property
     def _layer_sizes(self) -> list[int]:

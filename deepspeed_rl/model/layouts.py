@@ -69,6 +69,10 @@ class VarlenLayout(NamedTuple):
     # on an integer that it reaches through a module, but it keeps a tensor's size dynamic.
     max_seqlen_carrier: Tensor
     host: HostMetadata
+    # [2, chunks + 1], in the host's memory, where a custom op reads it without waiting for the
+    # device. It has the chunks' offsets, and what each continues: in training the last token of
+    # its prefix, or -1, and in prefill its state slot.
+    segments: Tensor
     slot_mapping: Tensor | None = None  # [tokens], in prefill only
     # Only the backward pass needs these two. `VarlenMetadata` explains them.
     key_ends: Tensor | None = None
@@ -140,12 +144,15 @@ def pack_chunks(
 
     # torch.compile would specialize on a size of 1.
     max_seqlen = max(2, *key_lengths)
+    query_offsets = np.cumsum([0, *query_lengths])
+    sources = state_slots or _find_prefix_ends(query_lengths, kv_indices)
     layout = VarlenLayout(
         kv_indices=upload(np.concatenate(kv_indices), device),
-        query_offsets=upload(np.cumsum([0, *query_lengths]), device, torch.int32),
+        query_offsets=upload(query_offsets, device, torch.int32),
         key_offsets=upload(np.cumsum([0, *key_lengths]), device, torch.int32),
         max_seqlen_carrier=torch.empty(max_seqlen, device=device),
         host=HostMetadata(query_lengths, kv_indices, device, state_slots),
+        segments=torch.from_numpy(np.array([query_offsets, [*sources, -1]])),
     )
     if state_slots:
         layout = layout._replace(slot_mapping=upload(np.concatenate(own_indices), device))
@@ -156,6 +163,14 @@ def pack_chunks(
         )
     token_ids = np.concatenate(chunks) & _TOKEN_ID_MASK
     return PackedInputs(upload(token_ids, device), upload(positions, device), layout)
+
+
+def _find_prefix_ends(query_lengths: Sequence[int], kv_indices: Sequence[Ints]) -> list[int]:
+    """Returns the last token of each chunk's prefix, or -1 if it has none."""
+    return [
+        indices[-length - 1] if len(indices) > length else -1
+        for length, indices in zip(query_lengths, kv_indices, strict=True)
+    ]
 
 
 def _find_key_ends(kv_indices: Sequence[Ints]) -> Ints:

@@ -1,17 +1,17 @@
 """Probes of the kernels for gated delta layers."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from deepspeed_rl.kernels.delta_chunks import CHUNK_SIZE, delta_chunks, uses_fla
+from deepspeed_rl.kernels.delta_chunks import CHUNK_SIZE
+from deepspeed_rl.kernels.delta_mixer import mix_prefill, mix_prefix_tree
 from deepspeed_rl.kernels.delta_step import delta_step
 from deepspeed_rl.self_test.probe import Inputs, Probe
 
-# fla rounds the intermediate results of each chunk to 16 bits.
-FLA_TOLERANCE_FACTOR = 3.0
+# The kernels round the intermediate results of each chunk to the model's dtype.
+CHUNK_TOLERANCE_FACTOR = 2.0
 
 
 class GatedDeltaShape(NamedTuple):
@@ -19,6 +19,7 @@ class GatedDeltaShape(NamedTuple):
     heads: int
     key_dim: int
     value_dim: int
+    taps: int
 
 
 def _draw_tokens(inputs: Inputs, shape: GatedDeltaShape, tokens: int) -> list[Tensor]:
@@ -44,30 +45,30 @@ def _run_step(inputs: Inputs, shape: GatedDeltaShape) -> list[Tensor]:
 
 
 def _run_chunks(inputs: Inputs, shape: GatedDeltaShape, with_gradients: bool) -> list[Tensor]:
-    lengths = [3, CHUNK_SIZE + 6, 1]
-    token_inputs = _draw_tokens(inputs, shape, sum(lengths))
-    states = _draw_states(inputs, shape, len(lengths))
+    """Runs three segments as a prefill, and as a tree in which two branch off the first."""
+    offsets = [0, CHUNK_SIZE + 9, CHUNK_SIZE + 11, CHUNK_SIZE + 16]
+    q, k, v, g, beta = _draw_tokens(inputs, shape, offsets[-1])
+    qkv = torch.cat([x.flatten(1) for x in (q, k, v)], 1)
+    conv_weight = inputs.cast(0.5 * inputs.draw(qkv.shape[1], shape.taps))
+    leaves = (qkv, conv_weight, g, beta)
+    key_shape = (shape.key_heads, shape.key_dim)
 
-    def scan() -> Tensor:
-        out, final_states = delta_chunks(token_inputs, states, lengths)
-        return torch.cat((out.flatten().float(), final_states.flatten()))
+    conv_states = inputs.normal(4, shape.taps - 1, qkv.shape[1])
+    states = _draw_states(inputs, shape, 4)
+    slots = torch.tensor([offsets, [3, 1, 2, -1]], device="cpu")
+    prefilled = mix_prefill(*leaves, slots, *key_shape, conv_states, states)
 
-    return inputs.run(scan, [*token_inputs, states], with_gradients)
+    tree = torch.tensor([offsets, [-1, CHUNK_SIZE + 2, CHUNK_SIZE + 2, -1]], device="cpu")
+    trained = inputs.run(lambda: mix_prefix_tree(*leaves, tree, *key_shape), leaves, with_gradients)
+    return [prefilled, conv_states, states, *trained]
 
 
 def create_step_probe(shape: GatedDeltaShape, dtype: torch.dtype) -> Probe:
     return Probe("gated_delta_step", _run_step, (shape,), dtype)
 
 
-def list_chunk_probes(
-    shape: GatedDeltaShape, device: torch.device, dtype: torch.dtype, with_gradients: bool
-) -> Iterator[Probe]:
-    """Yields a probe if fla is in use. Otherwise the reference itself runs."""
-    if uses_fla(device, dtype):
-        yield Probe(
-            "gated_delta_chunks",
-            _run_chunks,
-            (shape, with_gradients),
-            dtype,
-            tolerance_factor=FLA_TOLERANCE_FACTOR,
-        )
+def create_chunk_probe(shape: GatedDeltaShape, dtype: torch.dtype, with_gradients: bool) -> Probe:
+    arguments = (shape, with_gradients)
+    return Probe(
+        "gated_delta_chunks", _run_chunks, arguments, dtype, tolerance_factor=CHUNK_TOLERANCE_FACTOR
+    )

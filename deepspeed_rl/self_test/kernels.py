@@ -47,7 +47,7 @@ def _list_gated_delta_shapes(model: PreTrainedModel, spec: ModelSpec) -> set[Gat
         module = model.get_submodule(name)
         key_heads = module.key_dim // module.head_k_dim
         state_shape, _dtype = mixer.gated_delta_states[RECURRENT]
-        shapes.add(GatedDeltaShape(key_heads, *state_shape))
+        shapes.add(GatedDeltaShape(key_heads, *state_shape, *module.conv1d.kernel_size))
     return shapes
 
 
@@ -70,9 +70,9 @@ def list_packed_probes(
         yield Probe("experts", run_experts, (*expert_shape, with_gradients), model.dtype)
 
     for delta_shape in _list_gated_delta_shapes(model, spec):
-        from deepspeed_rl.self_test.gated_delta import list_chunk_probes
+        from deepspeed_rl.self_test.gated_delta import create_chunk_probe
 
-        yield from list_chunk_probes(delta_shape, device, model.dtype, with_gradients)
+        yield create_chunk_probe(delta_shape, model.dtype, with_gradients)
 
 
 def list_logprob_probes(
@@ -148,10 +148,12 @@ def list_typical_layer_probes(device: torch.device, dtype: torch.dtype) -> Itera
     """Yields probes at typical sizes for the layers that `--check`'s dense model lacks."""
     from deepspeed_rl.self_test import experts, gated_delta, latent_attention
 
-    delta_shape = gated_delta.GatedDeltaShape(key_heads=2, heads=4, key_dim=128, value_dim=128)
+    delta_shape = gated_delta.GatedDeltaShape(
+        key_heads=2, heads=4, key_dim=128, value_dim=128, taps=4
+    )
     yield gated_delta.create_step_probe(delta_shape, dtype)
     if device.type != "cuda":
         return
     yield Probe("experts", experts.run_experts, (256, 512, False, True), dtype)
     yield Probe("latent_attention", latent_attention.run_latent_attention, (16, 512, 576), dtype)
-    yield from gated_delta.list_chunk_probes(delta_shape, device, dtype, with_gradients=True)
+    yield gated_delta.create_chunk_probe(delta_shape, dtype, with_gradients=True)

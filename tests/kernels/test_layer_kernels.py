@@ -7,7 +7,7 @@ from plain_attention import plain_attention
 from tiny import DEVICE
 
 from deepspeed_rl.kernels import decode_attention as decode
-from deepspeed_rl.kernels import delta_chunks, delta_step, experts, latent_attention, tiles
+from deepspeed_rl.kernels import delta_step, experts, latent_attention, tiles
 from deepspeed_rl.kernels import prefill_attention as prefill
 from deepspeed_rl.kernels.gather import gather_rows
 from deepspeed_rl.kernels.varlen_attention import AttentionOptions, VarlenMetadata
@@ -165,34 +165,3 @@ def test_a_delta_step_changes_the_states_in_place(step):
         assert_close(out[row], expected)
     assert not out[1].any()
     assert_close(updated_states, states)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"),
-    [(torch.float32, 1e-5), pytest.param(torch.bfloat16, 0.05, marks=pytest.mark.gpu)],
-)
-def test_delta_chunks_and_their_gradients(dtype, tolerance):
-    """In bf16 on a GPU, this tests flash-linear-attention if that is installed."""
-    lengths = [3, 70, 1, 66]
-    inputs = [tensor.requires_grad_() for tensor in draw_delta_inputs(sum(lengths))]
-    states = torch.randn(4, 4, 16, 40, requires_grad=True)
-
-    def add_gradients(out, final_states):
-        loss = out.sin().sum() + final_states.sin().sum()
-        return [out, final_states, *torch.autograd.grad(loss, [*inputs, states])]
-
-    # The log-decay stays in fp32, as it does in a model.
-    dtypes = [dtype, dtype, dtype, torch.float32, dtype]
-    device_inputs = [x.to(DEVICE, x_dtype) for x, x_dtype in zip(inputs, dtypes, strict=True)]
-    results = add_gradients(*delta_chunks.delta_chunks(device_inputs, states.to(DEVICE), lengths))
-
-    outputs = []
-    final_states = []
-    for state, tokens in zip(states, torch.arange(sum(lengths)).split(lengths), strict=True):
-        for token in tokens:
-            out, state = apply_delta_rule(inputs, token, state)
-            outputs.append(out)
-        final_states.append(state)
-    references = add_gradients(torch.stack(outputs), torch.stack(final_states))
-    for result, reference in zip(results, references, strict=True):
-        assert (result.cpu() - reference).norm() < tolerance * reference.norm()

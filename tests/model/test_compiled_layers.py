@@ -66,6 +66,17 @@ def test_training_layers_compile_once_without_a_break(compiler, kind, window):
     assert all(parameter.grad is not None for parameter in policy.parameters())
 
 
+def test_a_gated_delta_layer_compiles_once_for_all_prefix_trees(compiler):
+    model = tiny.model("qwen3_5_text", **RECENT["qwen3_5_text"])
+    policy = tiny.policy(model.to(META, torch.bfloat16))
+    compile_layers(policy.model)
+    (prompt,) = tiny.prompts(70)
+    for tails in [[[4, 5], [4, 6, 7], [8, 8]], [[4]], [[first, 4] for first in range(4, 20)]]:
+        policy([make_row(prompt + tail) for tail in tails], META).stacked.sum().backward()
+    assert sum("gated_delta" in graph.code for graph in compiler.graphs) == 1
+    assert all(parameter.grad is not None for parameter in policy.parameters())
+
+
 def test_prefill_and_decode_compile_once_each_for_all_sizes(
     compiler, tokenizer, fake_cuda_graphs, monkeypatch
 ):
@@ -99,13 +110,14 @@ def test_recent_architectures_decode_without_a_break_and_once_for_all_sizes(
         torch.backends.nnpack.flags(enabled=False),
     ):
         rollout = build_rollout(config, model)
-        for samples in (9, 20):
+        for lengths, samples in [((6, 9), 9), ((14,), 40)]:
             sampling = SamplingConfig(9, n_samples_per_prompt=samples)
-            batch = rollout.generate(tiny.request(tiny.prompts(6, 9)), sampling)
+            batch = rollout.generate(tiny.request(tiny.prompts(*lengths)), sampling)
             tiny.assert_plain_logprobs(model, batch)
-    # Each kind of layer with experts has one graph. Prefill stays eager with states or latents.
+    # Each kind of layer with experts has one graph for decoding, and one for prefill unless a mixer
+    # runs its own code.
     graphs_with_experts = [graph for graph in compiler.graphs if "expert_product" in graph.code]
-    assert len(graphs_with_experts) == (1 if kind == "deepseek_v3" else 2)
+    assert len(graphs_with_experts) == (2 if kind in ("deepseek_v3", "granitemoehybrid") else 4)
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])

@@ -11,7 +11,7 @@ from ranks import train
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
-from deepspeed_rl.model.layers import gated_delta
+from deepspeed_rl.kernels import delta_chunks
 from deepspeed_rl.model.policy import Row
 
 peft = pytest.importorskip("peft")
@@ -142,14 +142,14 @@ def test_samples_and_later_turns_continue_from_a_stored_state(kind, captured_gra
 
 
 def test_gated_delta_computes_a_shared_prompt_once_in_training(monkeypatch):
-    delta_chunks = gated_delta.delta_chunks
+    scan_sequences = delta_chunks._scan_sequences
     token_counts = []
 
     def count_tokens(inputs, states, lengths):
         token_counts.append(sum(lengths))
-        return delta_chunks(inputs, states, lengths)
+        return scan_sequences(inputs, states, lengths)
 
-    monkeypatch.setattr(gated_delta, "delta_chunks", count_tokens)
+    monkeypatch.setattr(delta_chunks, "_scan_sequences", count_tokens)
     policy = tiny.policy(tiny.model("qwen3_5_text", **RECENT["qwen3_5_text"]))
     (prompt,) = tiny.prompts(30)
     rows = [Row(np.array([*prompt, first, 4, 5]), np.arange(33) >= 30) for first in range(6, 10)]

@@ -17,6 +17,8 @@ from triton.runtime.jit import JITFunction
 
 from deepspeed_rl.kernels import (
     decode_attention,
+    delta_conv,
+    delta_scan,
     delta_step,
     experts,
     last_number,
@@ -29,6 +31,7 @@ from deepspeed_rl.kernels import (
     token_match,
     varlen_attention,
 )
+from deepspeed_rl.kernels.delta_tree import Segments
 from deepspeed_rl.kernels.logprobs import LogitTransform
 from deepspeed_rl.kernels.varlen_attention import AttentionOptions, VarlenMetadata
 
@@ -131,6 +134,17 @@ def compile_layers(dtype):
     experts.weight_gradient_triton(x, x, INT64)
 
 
+def compile_gated_delta(dtype):
+    qkv = torch.zeros(16, 3 * 16 * 128, dtype=dtype)
+    conv_weight = torch.zeros(qkv.shape[1], 4, dtype=dtype)
+    beta = torch.zeros(16, 16, dtype=dtype)
+    segments = Segments(offsets=(0, 16), sources=(-1,))
+    delta_conv.convolve_triton(qkv, conv_weight, segments, stored=qkv)
+    delta_conv.convolve_backward_triton(qkv, qkv, conv_weight, segments)
+    delta_scan.scan_triton(qkv, beta.float(), beta, segments, 16, 128)
+    delta_scan.scan_backward_triton(qkv, qkv, beta.float(), beta, segments, 16, 128)
+
+
 def compile_vocabulary(dtype):
     logits = torch.zeros(16, 151936, dtype=dtype)
     banned = torch.zeros(16, 8, dtype=torch.int64)
@@ -185,6 +199,7 @@ def main():
             compile_attention(dtype, head_dim)
         if not arguments.only_attention:
             compile_layers(dtype)
+            compile_gated_delta(dtype)
             compile_vocabulary(dtype)
     if not arguments.only_attention:
         compile_rewards()

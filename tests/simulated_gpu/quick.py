@@ -10,7 +10,7 @@ import os
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import varlen
+from . import delta, varlen
 from .device import view_on_host
 from .graphs import launch
 from .launches import check_pointers
@@ -35,6 +35,7 @@ def add_switches(module):
         ):
             continue
         reference = getattr(module, name.removesuffix("_triton") + "_torch", None)
+        reference = reference or delta.REFERENCES.get(name)
         if reference is not None:
             setattr(module, name, _add_switch(launcher, reference))
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from deepspeed_rl.kernels.latent_attention import latent_attention
 from deepspeed_rl.kernels.packed_attention import packed_attention
-from deepspeed_rl.kernels.varlen_attention import AttentionOptions
+from deepspeed_rl.kernels.states import store_states
+from deepspeed_rl.kernels.varlen_attention import AttentionOptions, VarlenMetadata
 from deepspeed_rl.model.forward_context import Allocate
 from deepspeed_rl.model.layouts import DecodeLayout, VarlenLayout
 from deepspeed_rl.model.spec import AttentionShape
@@ -66,12 +67,12 @@ class LatentAttention:
             return (out.transpose(0, 1) @ self.value_weight).transpose(0, 1)
 
         assert layout.slot_mapping is not None
-        self.cache.index_copy_(0, layout.slot_mapping, latents)
+        store_states([self.cache], layout.slot_mapping, [latents])
         k, v = self._expand(self.cache.index_select(0, layout.kv_indices))
         value_dim = v.shape[2]
         v = F.pad(v, (0, k.shape[2] - value_dim))
-        metadata = layout.metadata._replace(kv_indices=torch.arange(len(k), device=k.device))
-        out = packed_attention(q, k, v, None, metadata, AttentionOptions(scale))
+        offsets = (layout.query_offsets, layout.key_offsets)
+        out = _attend_to_expanded(q, k, v, *offsets, layout.metadata.max_seqlen, scale)
         return out[:, :, :value_dim]
 
     def _expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,6 +81,28 @@ class LatentAttention:
         rotary = latents[None, None, :, self.rank :]
         k, v = type(self.module).expand_kv(self.module, latent, rotary)
         return k[0].transpose(0, 1), v[0].transpose(0, 1)
+
+
+# PyTorch's attention reads the offsets, which would break a compiled layer's graph outside an op.
+@torch.library.custom_op("deepspeed_rl::attend_to_expanded", mutates_args=())
+def _attend_to_expanded(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_offsets: Tensor,
+    key_offsets: Tensor,
+    max_seqlen: int,
+    scale: float,
+) -> Tensor:
+    """Attends to keys and values that have one row for each of a segment's keys, in order."""
+    kv_indices = torch.arange(len(k), device=k.device)
+    metadata = VarlenMetadata(kv_indices, query_offsets, key_offsets, max_seqlen)
+    return packed_attention(q, k, v, None, metadata, AttentionOptions(scale)).contiguous()
+
+
+@_attend_to_expanded.register_fake
+def _attend_to_expanded_fake(q: Tensor, *_: object) -> Tensor:
+    return q.new_empty(q.shape)
 
 
 def attach_latent_cache(

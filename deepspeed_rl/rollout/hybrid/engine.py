@@ -297,7 +297,7 @@ class HybridEngineRollout(LocalEngine):
         runner = self._runner
         is_used = {
             "overlapped_bursts": self._training_model.device.type == "cuda",
-            "compiled_prefill": runner.use_compile and runner.cache.holds_only_plain_kv,
+            "compiled_prefill": runner.use_compile and runner.cache.can_compile_prefill,
             "fused_projections": True,
             "compiled_decode": runner.use_compile,
             "cuda_graphs": runner.use_graphs,

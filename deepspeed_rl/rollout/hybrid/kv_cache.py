@@ -75,7 +75,8 @@ class KVCache:
         num_kv_slots: The number of tokens that fit. `wake` sets it from the free memory.
         num_state_slots: The number of states that fit, or 0 if the model keeps none.
         max_kv_slots: An upper bound on `num_kv_slots`, for which addresses are reserved.
-        holds_only_plain_kv: False if a layer keeps states, a ring buffer or MLA latents.
+        can_compile_prefill: False if a layer's prefill is Python code that differs from pass to
+            pass, as with a ring buffer, or a mixer that runs its own code.
     """
 
     def __init__(
@@ -114,7 +115,8 @@ class KVCache:
             "once": _TensorStore(1, self.device),
         }
         self._mla_layers = attach_caches(model, spec, self._allocate_tensor, uses_rings)
-        self.holds_only_plain_kv = not (state_bytes or self._mla_layers)
+        has_general_mixers = any(not mixer.gated_delta_states for mixer in spec.mixers.values())
+        self.can_compile_prefill = not (uses_rings or has_general_mixers)
 
     def wake(self) -> None:
         """Recomputes what derives from the weights, and sizes the cache for the free memory."""

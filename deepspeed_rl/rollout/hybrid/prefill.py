@@ -62,7 +62,7 @@ def _choose_compiler_stance(
 ) -> AbstractContextManager[object]:
     # For a length of 1 and for replay, torch.compile would compile once more, after the self-test.
     is_usual = sum(len(chunk.token_ids) for chunk in batch) > 1 and not _replays_experts(batch)
-    if active_paths().compiled_prefill and cache.holds_only_plain_kv and is_usual:
+    if active_paths().compiled_prefill and cache.can_compile_prefill and is_usual:
         return nullcontext()
     return torch.compiler.set_stance("force_eager")
 
