@@ -67,13 +67,16 @@ def test_training_layers_compile_once_without_a_break(compiler, kind, window):
 
 
 def test_a_gated_delta_layer_compiles_once_for_all_prefix_trees(compiler):
-    model = tiny.model("qwen3_5_text", **RECENT["qwen3_5_text"])
-    policy = tiny.policy(model.to(META, torch.bfloat16))
-    compile_layers(policy.model)
+    policy = tiny.policy(tiny.model("qwen3_5_text", **RECENT["qwen3_5_text"]).to(META))
+    # Only the gated delta layer stays compiled, because attention has a graph of its own.
+    for layer in compile_layers(policy.model):
+        if not hasattr(layer, "linear_attn"):
+            del layer.forward
     (prompt,) = tiny.prompts(70)
     for tails in [[[4, 5], [4, 6, 7], [8, 8]], [[4]], [[first, 4] for first in range(4, 20)]]:
         policy([make_row(prompt + tail) for tail in tails], META).stacked.sum().backward()
-    assert sum("gated_delta" in graph.code for graph in compiler.graphs) == 1
+    (graph,) = compiler.graphs
+    assert "gated_delta" in graph.code
     assert all(parameter.grad is not None for parameter in policy.parameters())
 
 
