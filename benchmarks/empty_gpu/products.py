@@ -4,6 +4,7 @@ Nothing else is counted, since other kernels wait for memory. Padding within til
 attention counts only the keys that a query can see without a window.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -60,10 +61,49 @@ def _rows_times_matrix(rows: str) -> Callable[[Arguments], int]:
     return lambda arguments: 2 * len(arguments[rows]) * arguments["N"] * arguments["K"]
 
 
+def _delta_products(arguments: Arguments, tokens: int, state: int, keys: int, values: int) -> int:
+    """The last three count products with a state, and within a chunk over keys and over values."""
+    key_dim = arguments["DK"]
+    value_dim = arguments["DV"]
+    within_chunk = arguments["CHUNK"] * (keys * key_dim + values * value_dim)
+    return 2 * tokens * arguments["HEADS"] * (state * key_dim * value_dim + within_chunk)
+
+
+def _count_level_tokens(arguments: Arguments) -> int:
+    count = arguments["grid"][0] // math.ceil(arguments["DV"] / arguments["BLOCK"])
+    nodes = read_upload(arguments["NODES"])[arguments["first_node"] :][:count]
+    return int((nodes[:, 1] - nodes[:, 0]).sum())
+
+
+def _delta_prepare(arguments: Arguments) -> int:
+    tokens = len(arguments["QKV"])
+    chunk = arguments["CHUNK"]
+    inverse = 2 * tokens * arguments["HEADS"] * 2 * (int(math.log2(chunk)) - 1) * chunk**2
+    return inverse + _delta_products(arguments, tokens, state=0, keys=2, values=0)
+
+
+def _delta_scan(arguments: Arguments) -> int:
+    has_output = arguments["CHUNK_STATES"] is None
+    tokens = _count_level_tokens(arguments)
+    return _delta_products(arguments, tokens, state=2 + has_output, keys=0, values=1 + has_output)
+
+
+def _delta_reverse_scan(arguments: Arguments) -> int:
+    return _delta_products(arguments, _count_level_tokens(arguments), state=3, keys=0, values=2)
+
+
+def _delta_gradient(arguments: Arguments) -> int:
+    return _delta_products(arguments, len(arguments["QKV"]), state=3, keys=5, values=2)
+
+
 # A Triton kernel that calls `tl.dot` and is missing here is named below the table.
 TRITON_FORMULAS: dict[str, Callable[[Arguments], int]] = {
     "_query_tile_kernel": _query_tiles,
     "_key_tile_kernel": _key_tiles,
+    "_delta_prepare_kernel": _delta_prepare,
+    "_delta_scan_kernel": _delta_scan,
+    "_delta_reverse_scan_kernel": _delta_reverse_scan,
+    "_delta_gradient_kernel": _delta_gradient,
     "_grouped_matmul_kernel": _rows_times_matrix("X"),
     "_weight_gradient_kernel": _rows_times_matrix("X"),
     # These are the last two under their names in commit 1555cde.
