@@ -48,7 +48,26 @@ inline Vec load(const float* from) {
     return v;
 }
 
-inline int64_t count_vectors(int64_t count) { return (count + kLanes - 1) / kLanes; }
+// Loads the first `count` lanes, which may be none or all, and sets the others to `padding`.
+inline Vec load_first(const float* from, int64_t count, float padding = 0) {
+    if (__builtin_expect(count >= kLanes, 1)) return load(from);
+    Vec v = Vec{} + padding;
+    if (count > 0) std::memcpy(&v, from, count * sizeof(float));
+    return v;
+}
+
+inline void store_first(float* to, Vec v, int64_t count) {
+    if (__builtin_expect(count >= kLanes, 1)) {
+        std::memcpy(to, &v, sizeof v);
+    } else if (count > 0) {
+        const Vec copy = v;
+        std::memcpy(to, &copy, count * sizeof(float));
+    }
+}
+
+inline int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+inline int64_t count_vectors(int64_t count) { return divide_up(count, kLanes); }
 
 // Returns `count` values as floats, followed by zeros up to `padded`. The result is the input
 // itself where that is possible, and otherwise a copy in `scratch`.
@@ -76,6 +95,26 @@ using LaneIndices = std::make_integer_sequence<int, kLanes>;
 inline Vec evens(Vec a, Vec b) { return every_other<0>(a, b, LaneIndices{}); }
 
 inline Vec odds(Vec a, Vec b) { return every_other<1>(a, b, LaneIndices{}); }
+
+inline float sum_lanes(Vec v) {
+    for (int count = kLanes; count > 1; count /= 2) v = evens(v, v) + odds(v, v);
+    return v[0];
+}
+
+inline float max_lanes(Vec v) {
+    for (int count = kLanes; count > 1; count /= 2) {
+        v = evens(v, v) > odds(v, v) ? evens(v, v) : odds(v, v);
+    }
+    return v[0];
+}
+
+inline float dot(const float* a, const float* b, int64_t count) {
+    Vec sum = {};
+    for (int64_t i = 0; i < count; i += kLanes) {
+        sum += load_first(a + i, count - i) * load_first(b + i, count - i);
+    }
+    return sum_lanes(sum);
+}
 
 // Lane i of the result is the sum of the lanes of v[i].
 template <int kCount = kLanes>

@@ -39,7 +39,8 @@ _COSTS = {
         "prefill and training run gated delta layers in PyTorch, several times more slowly"
     ),
     "fused_projections": "linear layers decode one by one, which is a little slower",
-    "cpu_linear": "decoding uses PyTorch's linear layers, which are slower on a CPU",
+    "cpu_linear": "PyTorch's linear layers run, which are slower on this CPU",
+    "cpu_norm": "the model's own norms run, which is a little slower",
     "compiled_prefill": "prefill runs without torch.compile, which is slower for long prompts",
     "overlapped_bursts": (
         "the GPU waits for the host after each burst of decode steps, which is a little slower"

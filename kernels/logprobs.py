@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from deepspeed_rl.kernels import native
 from deepspeed_rl.kernels.autograd_context import AutogradContext
+from deepspeed_rl.kernels.linear import differentiable_linear
+from deepspeed_rl.kernels.matmul import add_matmul, matmul
 from deepspeed_rl.kernels.selection import active_paths
 from deepspeed_rl.kernels.softcap import cap_scores, cap_tile
 
@@ -159,6 +161,49 @@ def backward_triton(
     return logits
 
 
+def can_run_native(weight: Tensor, transform: LogitTransform) -> bool:
+    return not transform.softcap and transform.scale > 0 and native.can_run_in_fp32(weight)
+
+
+def forward_native(
+    logits: Tensor, targets: Tensor, transform: LogitTransform
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, vocab_size = logits.shape
+    # The kernel would read outside the row.
+    if ((targets < 0) | (targets >= vocab_size)).any():
+        raise IndexError(f"A token id is outside the model's vocabulary of {vocab_size:,}.")
+    logprobs, entropy, lse = logits.new_empty(3, rows)
+    scale = float(transform.scale / transform.temperature)
+    results = (logprobs, entropy, lse)
+    native.call("logprobs", logits.dtype, logits, targets.long(), *results, rows, vocab_size, scale)
+    return results
+
+
+def backward_native(
+    logits: Tensor,
+    targets: Tensor,
+    entropy: Tensor,
+    lse: Tensor,
+    d_logprobs: Tensor,
+    d_entropy: Tensor,
+    transform: LogitTransform,
+) -> Tensor:
+    """Overwrites the logits with their gradient, and returns them."""
+    native.call(
+        "logprobs_backward",
+        logits.dtype,
+        logits,
+        targets.long(),
+        entropy,
+        lse,
+        d_logprobs.contiguous(),
+        d_entropy.contiguous(),
+        *logits.shape,
+        float(transform.scale / transform.temperature),
+    )
+    return logits
+
+
 def forward_torch(
     logits: Tensor, targets: Tensor, transform: LogitTransform
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -214,7 +259,7 @@ def compute_head_logits(
 ) -> Tensor:
     """Applies the LM head. With `in_fp32`, 16-bit inputs give logits that are not rounded."""
     if not in_fp32 or weight.dtype == torch.float32:
-        return F.linear(hidden, weight, bias)
+        return differentiable_linear(hidden, weight, bias)
     if hidden.is_cuda and not torch.is_grad_enabled():
         # A GPU sums the products of 16-bit values in fp32 anyway, so the inputs need no copy.
         logits = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32)
@@ -233,6 +278,7 @@ def _split_into_chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 class _LogProbsContext(AutogradContext, Protocol):
     uses_triton: bool
+    uses_native: bool
     kept_logits: list[Tensor]
     transform: LogitTransform
     in_fp32: bool
@@ -254,6 +300,12 @@ class _TokenLogProbs(torch.autograd.Function):
         with_entropy: bool,
     ) -> Tensor:
         ctx.uses_triton = hidden.is_cuda and active_paths().logprobs
+        # Autocast would round the logits to 16 bits.
+        ctx.uses_native = (
+            active_paths().logprobs
+            and can_run_native(weight, transform)
+            and not torch.is_autocast_enabled("cpu")
+        )
         ctx.kept_logits = []
         ctx.transform = transform
         ctx.in_fp32 = in_fp32
@@ -262,6 +314,8 @@ class _TokenLogProbs(torch.autograd.Function):
         if ctx.uses_triton:
             # The kernel's entropy costs no further pass over the logits.
             forward_chunk = forward_triton
+        elif ctx.uses_native:
+            forward_chunk = forward_native
 
         results = []
         top_ids = []
@@ -289,6 +343,8 @@ class _TokenLogProbs(torch.autograd.Function):
     def backward(ctx: _LogProbsContext, d_output: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, all_targets, all_entropy, all_lse = ctx.saved_tensors
         backward_chunk = backward_triton if ctx.uses_triton else backward_torch
+        if ctx.uses_native:
+            backward_chunk = backward_native
         if ctx.with_top1:
             d_last = d_output[2] if len(d_output) == 3 else torch.zeros_like(d_output[1])
             d_output = torch.stack((d_output[0], d_last))
@@ -310,9 +366,9 @@ class _TokenLogProbs(torch.autograd.Function):
                 logits, targets, entropy, lse, d_logprobs, d_entropy, ctx.transform
             )
             d_logits = d_logits.to(weight.dtype)
-            d_hidden.append(d_logits @ weight)
+            d_hidden.append(matmul(d_logits, weight))
             if d_weight is not None:
-                d_weight.addmm_(d_logits.T, hidden_chunk)
+                add_matmul(d_weight, d_logits.T, hidden_chunk)
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=torch.float32)
             del logits, d_logits

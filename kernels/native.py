@@ -76,8 +76,8 @@ def load_library() -> ctypes.CDLL | None:
         stderr = getattr(error, "stderr", None) or b""
         compiler_output = stderr.decode(errors="replace").strip()
         logger.warning(
-            "The C++ kernels could not be built (%s), so decoding on the CPU falls back to slower "
-            "PyTorch code. Install g++, or set CXX.",
+            "The C++ kernels could not be built (%s), so the CPU falls back to slower PyTorch "
+            "code. Install g++, or set CXX.",
             compiler_output[:300] or error,
         )
         return None
@@ -87,6 +87,11 @@ def can_run(tensor: Tensor) -> bool:
     """Returns True if the C++ kernels are available for this tensor's device and dtype."""
     is_supported = tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
     return is_supported and load_library() is not None
+
+
+def can_run_in_fp32(tensor: Tensor) -> bool:
+    """Like `can_run`, for the kernels that exist only in fp32."""
+    return tensor.dtype == torch.float32 and can_run(tensor)
 
 
 def _convert_argument(value: Argument) -> ctypes.c_void_p | ctypes.c_double | ctypes.c_int64 | None:

@@ -1,7 +1,7 @@
 """Causal attention over packed sequences, for training.
 
-It chooses among FlashAttention, our Triton kernels and PyTorch. None of them keeps large copies of
-a shared prefix for the backward pass.
+It chooses among FlashAttention, our Triton and C++ kernels, and PyTorch. None of them keeps large
+copies of a shared prefix for the backward pass.
 """
 
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from deepspeed_rl.compat.torch import flash_attention_backward, flash_attention_forward
+from deepspeed_rl.kernels import cpu_attention
 from deepspeed_rl.kernels.autograd_context import AutogradContext
 from deepspeed_rl.kernels.gather import sum_rows
 from deepspeed_rl.kernels.reference_attention import attend_torch, copies_are_small
@@ -224,6 +225,22 @@ def attend_with_kernels(
     return out
 
 
+# The compiler can trace neither a call through ctypes nor the loops over segments.
+@torch.compiler.disable
+def _attend_on_cpu(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    metadata: VarlenMetadata,
+    options: AttentionOptions,
+) -> Tensor:
+    has_sinks = sinks is not None
+    if active_paths().varlen_attention and cpu_attention.can_attend(q, has_sinks, options.softcap):
+        return cpu_attention.attend_native(q, k, v, metadata, options)
+    return attend_torch(q, k, v, sinks, metadata, options)
+
+
 def packed_attention(
     q: Tensor,
     k: Tensor,
@@ -246,7 +263,7 @@ def packed_attention(
         The attention output, [tokens, heads, head_dim].
     """
     if q.is_cpu:
-        return attend_torch(q, k, v, sinks, metadata, options)
+        return _attend_on_cpu(q, k, v, sinks, metadata, options)
     paths = active_paths()
     if paths.varlen_attention:
         return attend_with_kernels(q, k, v, sinks, metadata, options)

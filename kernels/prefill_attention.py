@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from deepspeed_rl.kernels import reference_attention
+from deepspeed_rl.kernels import cpu_attention, reference_attention
 from deepspeed_rl.kernels.packed_attention import packed_attention
 from deepspeed_rl.kernels.selection import active_paths
 from deepspeed_rl.kernels.varlen_attention import AttentionOptions, VarlenMetadata, varlen_forward
@@ -18,6 +18,15 @@ def attend_triton(
 ) -> Tensor:
     k, v = cache.unbind(2)
     out, _lse = varlen_forward(q, k, v, sinks, metadata, options)
+    return out
+
+
+def attend_native(
+    q: Tensor, cache: Tensor, metadata: VarlenMetadata, options: AttentionOptions
+) -> Tensor:
+    assert cache.is_contiguous()
+    k, v = cache.unbind(2)
+    out, _lse = cpu_attention.forward_native(q, k, v, metadata, options)
     return out
 
 
@@ -71,6 +80,9 @@ def prefill_attention(
     metadata = VarlenMetadata(kv_indices, query_offsets, key_offsets, max_seqlen)
     options = AttentionOptions(scale, window, softcap)
     if not q.is_cuda:
+        is_on = active_paths().prefill_attention
+        if is_on and cpu_attention.can_attend(q, sinks is not None, softcap):
+            return attend_native(q, cache, metadata, options)
         return attend_torch(q, cache, sinks, metadata, options)
     if active_paths().prefill_attention:
         return attend_triton(q, cache, sinks, metadata, options)

@@ -1,4 +1,4 @@
-"""Causal attention over packed sequences in PyTorch: the CPU's path, and the kernels' reference."""
+"""Causal attention over packed sequences in PyTorch: the kernels' reference and fallback."""
 
 import torch
 import torch.nn.functional as F

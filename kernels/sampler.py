@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from deepspeed_rl.kernels import native
 from deepspeed_rl.kernels.selection import active_paths
 
 BLOCK_SIZE = 4096
@@ -448,6 +449,38 @@ def _apply_top_k_top_p(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p
     return logits.masked_fill(logits < threshold, -torch.inf)
 
 
+def compute_weights_torch(
+    logits: Tensor, temperature: Tensor, block_size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Computes the unnormalised probabilities, padded with zeros to whole blocks.
+
+    Returns:
+        The weights as [rows, padded size], the sum of each block as [rows, blocks], and the
+        largest of each row's logits over its temperature, which was subtracted.
+    """
+    rows, vocab_size = logits.shape
+    padding = -vocab_size % block_size
+    weights = logits.new_empty((rows, vocab_size + padding), dtype=torch.float32)
+    weights[:, vocab_size:] = -torch.inf
+    max_logit = torch.div(logits, temperature[:, None], out=weights[:, :vocab_size]).amax(1)
+    weights.sub_(max_logit[:, None]).exp_()
+    return weights, weights.view(rows, -1, block_size).sum(2), max_logit
+
+
+def compute_weights_native(
+    logits: Tensor, temperature: Tensor, block_size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, vocab_size = logits.shape
+    blocks = triton.cdiv(vocab_size, block_size)
+    weights = logits.new_empty(rows, blocks * block_size)
+    block_weights = logits.new_empty(rows, blocks)
+    max_logit = logits.new_empty(rows)
+    inputs = (logits.contiguous(), temperature.float().contiguous())
+    outputs = (weights, block_weights, max_logit)
+    native.call("sampler_weights", logits.dtype, *inputs, *outputs, rows, vocab_size, block_size)
+    return outputs
+
+
 def sample_torch(
     logits: Tensor,
     seed: Tensor,
@@ -464,14 +497,12 @@ def sample_torch(
     if min_p is None:
         min_p = torch.zeros_like(top_p)
 
-    # One buffer, padded to whole blocks, is turned into unnormalised probabilities in place.
+    compute_weights = compute_weights_torch
+    if active_paths().sampler and native.can_run_in_fp32(logits):
+        compute_weights = compute_weights_native
     block_size = min(vocab_size, BLOCK_SIZE)
-    padding = -vocab_size % block_size
-    weights = logits.new_empty((rows, vocab_size + padding), dtype=torch.float32)
-    weights[:, vocab_size:] = -torch.inf
-    max_logit = torch.div(logits, temperature[:, None], out=weights[:, :vocab_size]).amax(1)
-    blocks = weights.sub_(max_logit[:, None]).exp_().view(rows, -1, block_size)
-    block_weights = blocks.sum(2)
+    weights, block_weights, max_logit = compute_weights(logits, temperature, block_size)
+    blocks = weights.view(rows, -1, block_size)
     log_denominator = block_weights.sum(1).log()
 
     # Only the rows that may not sample every token are computed again, with a mask.

@@ -272,6 +272,11 @@ def test_broken_cpu_kernels_are_replaced(config, train, monkeypatch, caplog):
         "decode_attention": "decode_attention.attend_native",
         "cpu_linear": "linear.linear_native",
         "gated_delta_step": "delta_step.step_native",
+        "varlen_attention": "cpu_attention.attend_native",
+        "prefill_attention": "prefill_attention.attend_native",
+        "logprobs": "logprobs.backward_native",
+        "sampler": "sampler.compute_weights_native",
+        "cpu_norm": "rms_norm.forward_native",
     }
     for path, target in targets.items():
         break_kernel(monkeypatch, path, target, wrong_numbers)
@@ -595,7 +600,7 @@ def test_check_names_a_broken_kernel_and_tests_all_others(monkeypatch, run_check
     assert results.pop("experts") == "FAILED"
     assert set(results.values()) == {"passed"}
     # Whether FlashAttention is tested depends on the machine.
-    optional = {"experts", "cpu_linear", "flash_attention"}
+    optional = {"experts", "cpu_linear", "cpu_norm", "flash_attention"}
     assert results.keys() >= fallbacks.FAST_PATHS.keys() - optional
 
 

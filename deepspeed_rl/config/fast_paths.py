@@ -14,7 +14,7 @@ class FastPaths:
         True, "Training uses torch's FlashAttention where few keys are shared."
     )
     varlen_attention: bool = setting(
-        True, "Training uses a Triton kernel that reads shared prefixes in place."
+        True, "Training uses a kernel that reads shared prefixes in place."
     )
     prefill_attention: bool = setting(
         True, "Prefill reads keys and values from the KV cache in place."
@@ -28,13 +28,11 @@ class FastPaths:
     latent_attention: bool = setting(
         True, "Decoding uses a kernel for multi-head latent attention."
     )
-    sampler: bool = setting(True, "Tokens are drawn by a Triton kernel.")
+    sampler: bool = setting(True, "Tokens are drawn by a kernel.")
     sampler_candidates: bool = setting(
         True, "Top-k and top-p search a few candidates before the whole vocabulary."
     )
-    logprobs: bool = setting(
-        True, "Log-probabilities and their gradients come from a Triton kernel."
-    )
+    logprobs: bool = setting(True, "Log-probabilities and their gradients come from a kernel.")
     kept_logits: bool = setting(True, "The backward pass reuses as many logits as memory can hold.")
     foreach_gradients: bool = setting(
         True, "ZeRO-2 adds many small gradients to their sums in one launch."
@@ -47,7 +45,8 @@ class FastPaths:
     fused_projections: bool = setting(
         True, "Decoding runs linear layers with the same input as one product."
     )
-    cpu_linear: bool = setting(True, "Decoding on a CPU uses a C++ kernel for linear layers.")
+    cpu_linear: bool = setting(True, "On a CPU, linear layers use C++ kernels.")
+    cpu_norm: bool = setting(True, "On a CPU, RMSNorm uses a C++ kernel.")
     compiled_prefill: bool = setting(
         True, "Prefill uses the layers that rl.rollout.compile has compiled."
     )

@@ -60,9 +60,10 @@ def compute_attention(
     """
     state = module.layer_state
     layout = state.context.layout
-    q = query[0].transpose(0, 1).to(value.dtype)
-    k = key[0].transpose(0, 1).to(value.dtype)
-    v = value[0].transpose(0, 1)
+    # Unlike indexing, `squeeze` has a backward pass that copies nothing.
+    q = query.squeeze(0).transpose(0, 1).to(value.dtype)
+    k = key.squeeze(0).transpose(0, 1).to(value.dtype)
+    v = value.squeeze(0).transpose(0, 1)
     if scaling is None:
         scaling = q.shape[2] ** -0.5
     options = AttentionOptions(scaling, sliding_window or 0, softcap or 0.0)

@@ -17,10 +17,9 @@ from deepspeed_rl.compat.torch import (
     patch_recompile_limit,
 )
 from deepspeed_rl.errors import InputError
-from deepspeed_rl.kernels.linear import linear
 from deepspeed_rl.kernels.logprobs import LogitTransform, compute_head_logits
 from deepspeed_rl.model.alignment import wrap_with_alignment
-from deepspeed_rl.model.forward_context import get_forward_context, replace_forward
+from deepspeed_rl.model.forward_context import get_forward_context
 from deepspeed_rl.model.layouts import PackedInputs
 from deepspeed_rl.model.structure import find_decoder_layers, find_fused_experts
 
@@ -80,17 +79,6 @@ def compute_plain_logits(model: PreTrainedModel, input_ids: Tensor) -> Tensor:
     """Runs transformers' own forward on [rows, tokens], and returns [rows, tokens, vocab_size]."""
     attention_mask = torch.ones_like(input_ids)
     return model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
-
-
-def use_native_linear(model: PreTrainedModel) -> None:
-    """Makes a replica's linear layers use the CPU kernel, which has no backward pass."""
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            replace_forward(module, _forward_native_linear)
-
-
-def _forward_native_linear(module: nn.Linear, x: Tensor) -> Tensor:
-    return linear(x, module.weight, module.bias)
 
 
 class _Fp32Head(nn.Linear):

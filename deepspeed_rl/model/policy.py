@@ -22,6 +22,7 @@ from deepspeed_rl.kernels.logprobs import (
     token_logprobs,
 )
 from deepspeed_rl.kernels.padding import upload
+from deepspeed_rl.model import cpu_kernels
 from deepspeed_rl.model.attention import PACKED_ATTENTION, choose_stock_attention
 from deepspeed_rl.model.forward import (
     compute_hidden_states,
@@ -226,6 +227,9 @@ class ActionModel(nn.Module):
             self.model = patch_model(replicate(model, PACKED_ATTENTION), spec)
         else:
             self.model = replicate(model, choose_stock_attention(model))
+        # A model that will train on a GPU may still be on the host.
+        if not torch.cuda.is_available():
+            cpu_kernels.patch_for_training(self.model)
         self.spec = spec
         attach_model_spec(self.model, spec)
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import torch
 from transformers import PreTrainedModel
 
-from deepspeed_rl.kernels import native
-from deepspeed_rl.kernels.logprobs import LogitTransform
+from deepspeed_rl.kernels import cpu_attention, native
+from deepspeed_rl.kernels.logprobs import LogitTransform, can_run_native
 from deepspeed_rl.kernels.packed_attention import flash_can_run
 from deepspeed_rl.model.forward import get_logit_transform
 from deepspeed_rl.model.spec import RECURRENT, AttentionShape, ModelSpec
@@ -23,7 +23,7 @@ from deepspeed_rl.self_test.attention import (
     run_packed_attention,
     run_prefill_attention,
 )
-from deepspeed_rl.self_test.linear import run_linear
+from deepspeed_rl.self_test.cpu_layers import run_large_linear, run_linear, run_norm
 from deepspeed_rl.self_test.probe import Probe
 from deepspeed_rl.self_test.vocabulary import run_logprobs, run_sampler
 
@@ -51,10 +51,32 @@ def _list_gated_delta_shapes(model: PreTrainedModel, spec: ModelSpec) -> set[Gat
     return shapes
 
 
+def _list_native_attention_shapes(spec: ModelSpec) -> Iterator[AttentionShape]:
+    for shape in _list_attention_shapes(spec):
+        q = torch.empty(0, dtype=shape.dtype, device="cpu")
+        if cpu_attention.can_attend(q, shape.has_sinks, shape.softcap):
+            yield shape
+
+
+def _list_cpu_pass_probes(
+    model: PreTrainedModel, spec: ModelSpec, with_gradients: bool
+) -> Iterator[Probe]:
+    if native.can_run_in_fp32(torch.empty(0, dtype=model.dtype, device="cpu")):
+        arguments = (spec.hidden_size, with_gradients)
+        yield Probe("cpu_linear", run_large_linear, arguments, model.dtype)
+        yield Probe("cpu_norm", run_norm, arguments, model.dtype)
+    if not spec.can_pack:
+        return
+    for shape in _list_native_attention_shapes(spec):
+        yield Probe("varlen_attention", run_packed_attention, (shape, with_gradients), shape.dtype)
+
+
 def list_packed_probes(
     model: PreTrainedModel, spec: ModelSpec, device: torch.device, with_gradients: bool
 ) -> Iterator[Probe]:
     """Yields the probes for a packed forward pass, as in training or in scoring given tokens."""
+    if device.type == "cpu":
+        yield from _list_cpu_pass_probes(model, spec, with_gradients)
     if device.type != "cuda" or not spec.can_pack:
         return
     for shape in _list_attention_shapes(spec):
@@ -82,9 +104,11 @@ def list_logprob_probes(
     fp32_head: bool,
     with_gradients: bool,
 ) -> Iterator[Probe]:
-    if device.type != "cuda" or not spec.can_pack:
+    transform = get_logit_transform(model)
+    weight = torch.empty(0, dtype=model.dtype, device=device)
+    if not spec.can_pack or not (weight.is_cuda or can_run_native(weight, transform)):
         return
-    arguments = (spec.vocab_size, get_logit_transform(model), with_gradients)
+    arguments = (spec.vocab_size, transform, with_gradients)
     dtype = torch.float32 if fp32_head else model.dtype
     dependent_path = "kept_logits" if with_gradients else None
     yield Probe("logprobs", run_logprobs, arguments, dtype, dependent_path)
@@ -120,6 +144,8 @@ def _list_generation_probes(model: PreTrainedModel, spec: ModelSpec) -> Iterator
 
     if not is_gpu:
         yield Probe("cpu_linear", run_linear, (spec.hidden_size,), model.dtype)
+        for shape in _list_native_attention_shapes(spec):
+            yield Probe("prefill_attention", run_prefill_attention, (shape,), shape.dtype)
 
 
 def list_sampler_probes(
@@ -128,6 +154,8 @@ def list_sampler_probes(
     """`max_bans` is the most ids that one row can have banned, and `dtype` is the logits'."""
     if device.type == "cuda":
         yield Probe("sampler", run_sampler, (vocab_size, max_bans), dtype, "sampler_candidates")
+    elif native.can_run_in_fp32(torch.empty(0, dtype=dtype, device=device)):
+        yield Probe("sampler", run_sampler, (vocab_size, max_bans), dtype)
 
 
 def list_engine_probes(

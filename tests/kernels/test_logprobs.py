@@ -17,7 +17,7 @@ def force_backend(monkeypatch, backend):
     """Makes every device use one backend. Returns a mock that records its forward calls."""
     forward = Mock(wraps=getattr(logprobs, f"forward_{backend}"))
     backward = getattr(logprobs, f"backward_{backend}")
-    for name in "torch", "triton":
+    for name in "torch", "triton", "native":
         monkeypatch.setattr(logprobs, f"forward_{name}", forward)
         monkeypatch.setattr(logprobs, f"backward_{name}", backward)
     return forward

@@ -4,6 +4,7 @@ import itertools
 import platform
 
 import pytest
+import test_cpu_training
 import tiny
 import torch
 import torch.nn.functional as F
@@ -39,7 +40,7 @@ def assert_linear_is_exact(rows, out_features, in_features, dtype):
 # The targets have the widest vectors on this machine, and the narrowest on any.
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["native", "x86-64"])
-def test_linear_layers_and_decoding_on_several_threads(
+def test_the_kernels_and_decoding_on_several_threads(
     empty_build_cache, three_threads, monkeypatch, tokenizer, target
 ):
     if target != "native" and platform.machine() != "x86_64":
@@ -52,6 +53,9 @@ def test_linear_layers_and_decoding_on_several_threads(
     dtypes = [torch.float32, torch.bfloat16]
     for rows, weight_shape, dtype in itertools.product(row_counts, weight_shapes, dtypes):
         assert_linear_is_exact(rows, *weight_shape, dtype)
+    test_cpu_training.check_products()
+    test_cpu_training.check_attention(heads=4, kv_heads=2, head_dim=20, window=100)
+    test_cpu_training.check_logprobs(vocab_size=2051)
 
     model = tiny.model()
     rollout = build_rollout(RolloutConfig(), model, tokenizer)

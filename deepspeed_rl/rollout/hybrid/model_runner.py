@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from transformers import PreTrainedModel
 
 from deepspeed_rl.config.rollout import RolloutConfig
+from deepspeed_rl.model import cpu_kernels
 from deepspeed_rl.model.attention import PACKED_ATTENTION
-from deepspeed_rl.model.forward import compile_layers, use_native_linear
+from deepspeed_rl.model.forward import compile_layers
 from deepspeed_rl.model.inference_model import replicate
 from deepspeed_rl.model.layers.fused_linear import FusedProjections
 from deepspeed_rl.model.patching import patch_model
@@ -53,7 +54,7 @@ class ModelRunner:
         model = patch_model(replicate(source_model, PACKED_ATTENTION), spec)
         self._model = model
         if model.device.type == "cpu":
-            use_native_linear(model)
+            cpu_kernels.patch_for_decoding(model)
         self.fused_projections = FusedProjections(model)
         if use_compile:
             compile_layers(model)
