@@ -11,7 +11,8 @@ from contextlib import ExitStack
 from deepspeed_rl.concurrency import reaper
 from deepspeed_rl.config.reading import read_config
 from deepspeed_rl.console import ConsoleHandler
-from deepspeed_rl.errors import explain, printable
+from deepspeed_rl.errors import InputError, explain, printable
+from deepspeed_rl.machine.cards import find_card
 
 logger = logging.getLogger(__package__)
 
@@ -53,8 +54,9 @@ def _run_config(arguments: argparse.Namespace, is_rank0: bool) -> None:
     from deepspeed_rl.trainer.setup.summary import describe_dry_run_on
     from deepspeed_rl.trainer.trainer import Trainer
 
-    if arguments.ranks or arguments.gpu_gb:
-        print(printable(describe_dry_run_on(config, arguments.ranks or 1, arguments.gpu_gb)))
+    if arguments.ranks or arguments.gpu_gb or arguments.card:
+        text = describe_dry_run_on(config, arguments.ranks or 1, arguments.gpu_gb, arguments.card)
+        print(printable(text))
         return
     trainer = Trainer(config)
     if arguments.dry_run:
@@ -105,6 +107,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for size in arguments.ranks, arguments.gpu_gb:
         if size is not None and not (arguments.dry_run and 0 < size < 1e9):
             parser.error("--ranks and --gpu-gb take a number above 0, and need --dry-run")
+    if arguments.card is not None:
+        if not arguments.dry_run:
+            parser.error("--card needs --dry-run. A run uses the card that it finds")
+        try:
+            arguments.card = find_card(arguments.card)
+        except InputError as error:
+            parser.error(str(error))
     return arguments
 
 
@@ -126,7 +135,9 @@ def _build_parser() -> argparse.ArgumentParser:
         "--check", action="store_true", help="describe this machine and test it; needs no config"
     )
     modes.add_argument(
-        "--dry-run", action="store_true", help="check the config and the data; load no weights"
+        "--dry-run",
+        action="store_true",
+        help="check the config and the data, and estimate memory and time; load no weights",
     )
     modes.add_argument(
         "--eval-only",
@@ -147,6 +158,7 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--gpu-gb", type=float, help="with --dry-run: plan for GPUs that have so many GiB free"
     )
+    parser.add_argument("--card", help="with --dry-run: plan for this GPU, such as H100")
     # Launchers pass this argument, and also set LOCAL_RANK, which is what counts.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     return parser

@@ -37,6 +37,7 @@ ORDER = [
     "distributed",
     "model",
     "memory",
+    "speed",
     "self_test",
     "data",
     "rollout",

@@ -92,6 +92,7 @@ class TaskTable:
         unanswered: The indices of the rows that lack an answer.
         overlong: The indices of the rows whose prompts are known to be too long.
         longest: The length in tokens of the longest prompt known at start-up, at most `limit`.
+        mean_length: An estimate of the prompts' mean length in tokens.
     """
 
     def __init__(
@@ -142,7 +143,7 @@ class TaskTable:
         self._measure(np.array(prompt_sizes))
 
     def _measure(self, sizes: np.ndarray) -> None:
-        """Sets `overlong` and `longest`, given each row's length in characters."""
+        """Sets `overlong` and the lengths, given each row's length in characters."""
         limit = self._limit
         self._token_ids = self._tokenize_longest(sizes)
         lengths = {index: len(ids) for index, ids in self._token_ids.items()}
@@ -151,6 +152,9 @@ class TaskTable:
             lengths[index] = len(tokenized.token_ids)
         self.overlong = {index for index, length in lengths.items() if length > limit}
         self.longest = min(limit, max(lengths.values()))
+        # Of a large table only the longest rows have been tokenized.
+        shortening = (1 + sizes.mean()) / (1 + sizes[list(lengths)].mean())
+        self.mean_length = float(shortening * np.minimum(list(lengths.values()), limit).mean())
         is_refused = self._settings.overlong == "refuse" or len(self.overlong) == len(self)
         if self.overlong and is_refused and not self._first_chunk:
             raise self._build_too_long_error(min(self.overlong))

@@ -27,7 +27,7 @@ class CachePlan:
         self._holdings = holdings
         self._rl = holdings.rl
         self._given = holdings.rl.rollout
-        self._demands = [self._share_of_this_rank(demand) for demand in demands]
+        self.demands = [self._share_of_this_rank(demand) for demand in demands]
         self._longest = max(demands, key=lambda demand: demand.sequence_tokens)
         self.decoding = self.plan_decoding(holdings.tensor_parallel)
         self.auxiliary_tokens = max(
@@ -46,13 +46,17 @@ class CachePlan:
         )
 
     @property
+    def size(self) -> CacheSize:
+        return self._size_cache(self.decoding)
+
+    @property
     def graph_bytes(self) -> int:
         """The graphs keep their pool while the rank trains."""
         if not self._holdings.on_gpu:
             return 0
         rows = self._given.max_batch_size
-        if all(demand.has_known_groups for demand in self._demands):
-            rows = min(rows, max((demand.sequences for demand in self._demands), default=0))
+        if all(demand.has_known_groups for demand in self.demands):
+            rows = min(rows, max((demand.sequences for demand in self.demands), default=0))
         size = self.decoding.graph_bytes(rows, self._given)
         if self._rl.sampling.repetition_penalty != 1:
             size += self.decoding.penalty_bytes(rows)
@@ -61,8 +65,8 @@ class CachePlan:
     @property
     def peak(self) -> int:
         """All that a GPU holds at the worst moment of a rollout."""
-        cache = self._size_cache(self.decoding)
-        demands = self._demands
+        cache = self.size
+        demands = self.demands
         if not self._rl.fast_paths.arena:  # the whole cache is allocated at once
             demands = [demand._replace(has_known_groups=False) for demand in demands]
         used = max((self.decoding.cache_bytes(cache, demand) for demand in demands), default=0)
@@ -102,7 +106,7 @@ class CachePlan:
         is_bounded = (
             given.kv_cache_tokens or self._rl.memory_limit_gb or given.engine == "hybrid_engine"
         )
-        tokens = self._size_cache(self.decoding).tokens
+        tokens = self.size.tokens
         # A sequence's last token has no KV.
         if not is_bounded or tokens >= longest.sequence_tokens - 1:
             return
@@ -165,8 +169,8 @@ class CachePlan:
     def _taken_after_cache(self) -> int:
         """What prefill and auxiliary models take once the cache has its size."""
         tokens = self._given.prefill_tokens
-        if all(demand.has_known_lengths and demand.has_known_groups for demand in self._demands):
-            tokens = min(tokens, max((demand.tokens for demand in self._demands), default=0))
+        if all(demand.has_known_lengths and demand.has_known_groups for demand in self.demands):
+            tokens = min(tokens, max((demand.tokens for demand in self.demands), default=0))
         has_delta_kernels = self._holdings.on_gpu and self._rl.fast_paths.gated_delta_chunks
         return (
             self.decoding.prefill_bytes(tokens, has_delta_kernels)

@@ -7,6 +7,7 @@ import torch
 
 from deepspeed_rl.config.deepspeed_part import DeepSpeedSettings
 from deepspeed_rl.config.reading import Config
+from deepspeed_rl.machine.cards import CardSpec
 from deepspeed_rl.memory.optimizer import OptimizerMemory, Sharding
 from deepspeed_rl.memory.shapes import FP32, ModelShapes, find_shapes
 from deepspeed_rl.memory.usage import OutOfMemory, format_bytes, free_bytes, ranks_on_this_machine
@@ -23,6 +24,7 @@ class Cluster(NamedTuple):
     ranks: int
     # This is set to plan for cards that this machine does not have.
     gpu_gib: float | None = None
+    card: CardSpec | None = None
 
 
 class Holdings:
@@ -55,6 +57,7 @@ class Holdings:
             self.sharding = Sharding(unsharded, cluster.ranks, self.on_gpu)
 
         self.by_name = {"weights": 0, "optimizer": 0}
+        self.shapes_by_name: dict[str, ModelShapes] = {}
         self.offloaded = 0
         self.optimizers: list[OptimizerMemory] = []  # the policy's, then the critic's
         self.auxiliary_token_bytes = 0  # of all auxiliary models' caches
@@ -172,6 +175,7 @@ class Holdings:
         self, name: str, shapes: ModelShapes, adapter: int = 0, config: dict[str, Any] | None = None
     ) -> None:
         """A model with a DeepSpeed config is trained. `adapter` counts its adapter's weights."""
+        self.shapes_by_name[name] = shapes
         self._add_weights(name, shapes.spec.num_parameters + adapter)
         if shapes is self.policy:
             # Only the policy and its copies are quantized.

@@ -37,7 +37,7 @@ MAIN_CHARTS = {
     "Sampler gap": r"logprob_gap",
     "Gradient norm": r"(value/)?grad_norm",
     "Wasted samples": r"response/(truncated|failed)|groups/no_signal",
-    "Seconds a step": r"time/(step|rollout|train)",
+    "Seconds a step": r"time/(step|rollout|train|floor)",
 }
 EMPTY_CHART_HINTS = {
     "Evaluation": "Set rl.data.eval to evaluate.",

@@ -27,12 +27,15 @@ PROGRESS_BAR_FIELDS = (
     ("reward", "reward/mean", ".3f"),
     ("eval", "eval/reward", ".3f"),
     ("eval loss", "eval/loss", ".3f"),
+    # Where a run samples, the second of these replaces the first.
+    ("tokens/s", "time/tokens_per_s", ",.0f"),
     ("tokens/s", "rollout/tokens_per_s", ",.0f"),
+    ("floor", "time/floor_share", ".0%"),
 )
 # These patterns choose the metrics of the log lines for a step and for an evaluation.
 STEP_LINE_METRICS = (
     r"reward/mean|loss|token_accuracy|rewards/(margins|accuracies)"
-    r"|response/length|grad_norm|time/step"
+    r"|response/length|grad_norm|time/(step|tokens_per_s|floor_share)"
 )
 EVAL_LINE_METRICS = r"eval/(loss|token_accuracy|rewards/(margins|accuracies)|reward|pass@\d+)"
 
@@ -41,7 +44,8 @@ def _format_metrics(row: Mapping[str, float], pattern: str) -> str:
     fields = []
     for key, value in row.items():
         if re.fullmatch(pattern, key):
-            fields.append(f"{key.removeprefix('eval/')} {value:.4g}")
+            number = f"{value:.0f}" if key.endswith("_per_s") and value > 99 else f"{value:.4g}"
+            fields.append(f"{key.removeprefix('eval/')} {number}")
     return ", ".join(fields)
 
 

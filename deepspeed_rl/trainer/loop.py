@@ -78,7 +78,7 @@ class TrainingLoop:
         self._callbacks = callbacks
         self._heartbeat = heartbeat
         self._stack = stack
-        step, worker = build_step(job, progress, callbacks, heartbeat, stack)
+        step, worker, self._speed_meter = build_step(job, progress, callbacks, heartbeat, stack)
         identity.add_downloaded_models(progress)
         self._step: BaseStep = step
         self._max_gap = choose_max_logprob_gap(job)
@@ -182,8 +182,11 @@ class TrainingLoop:
 
     def _train_step(self) -> None:
         state = self._state
+        self._speed_meter.begin_step()
         with explain_out_of_memory("training", self._step.limits.micro_batch_tokens):
             groups = self._step.run(state, self._max_gap)
+        seconds = state.metrics["time/step"]
+        state.metrics |= self._speed_meter.compute_metrics(groups.values(), seconds)
 
         has_updated_policy = state.step > self._rl.algorithm.critic.warmup_steps
         if has_updated_policy and math.isfinite(state.metrics.get("logprob_gap", math.nan)):

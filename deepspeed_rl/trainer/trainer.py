@@ -115,7 +115,7 @@ class Trainer:
         self._identity = RunIdentity(self._job, objects, loaded_code, self._callbacks)
 
     def describe(self) -> str:
-        """Returns the memory plan, and the data as the model and the reward will see it."""
+        """Returns the data as model and reward will see it, the memory plan and a step's time."""
         return describe_dry_run(self._job)
 
     def train(self) -> list[dict[str, float]]:

@@ -262,8 +262,10 @@ def prepare_job(
     cluster = cluster or Cluster(collectives.get_world_size())
     device = collectives.get_local_device()
     if cluster.gpu_gib and config.deepspeed.get("bf16") == {"enabled": "auto"}:
-        # A dry run for other GPUs assumes that they have bf16.
-        deepspeed_config = config.deepspeed | {"bf16": {"enabled": True}}
+        # A dry run for other GPUs assumes that they have bf16, unless it knows the card.
+        has_fp16 = config.deepspeed.get("fp16", {}).get("enabled") is True
+        has_bf16 = not has_fp16 and (not cluster.card or cluster.card.has_bf16)
+        deepspeed_config = config.deepspeed | {"bf16": {"enabled": has_bf16}}
         config = dataclasses.replace(config, deepspeed=deepspeed_config)
     remember_secrets(objects.reward)
     config = job_checks.record_passed_objects(config, objects)

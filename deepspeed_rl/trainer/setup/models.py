@@ -72,6 +72,7 @@ class Models:
 
     Attributes:
         learners: The models that are trained: the policy, and the critic if there is one.
+        frozen_reference: The reference, unless the policy serves as that or there is none.
         initial_fingerprint: A hash of the policy's weights as they were loaded.
         needs_initial_weights: True if a checkpoint alone cannot continue the run.
         is_aligned: The layout of the parameters; see `build_engine`.
@@ -150,11 +151,11 @@ class Models:
         is_own_reference = loads_reference and model_source.reference is None
         has_reference_adapter = is_own_reference and self._prepare_reference_adapter()
         spec = verify_and_warn(model, model_source, "this model", rl.rollout.engine)
-        self._frozen_reference: ModelEngine | None = None
+        self.frozen_reference: ModelEngine | None = None
         if loads_reference and model_source.reference is not None:
-            self._frozen_reference = self._build_other_model(model_source.reference, "reference")
+            self.frozen_reference = self._build_other_model(model_source.reference, "reference")
         elif loads_reference and not has_reference_adapter:
-            self._frozen_reference = self._build_frozen_reference(model, spec)
+            self.frozen_reference = self._build_frozen_reference(model, spec)
         self.policy = self._build_policy(model, spec, trains_on_rollouts)
         if self._borrowed:
             self.policy.on_update = functools.partial(self._borrowed.keep_training, run_id)
@@ -173,8 +174,8 @@ class Models:
     @contextmanager
     def use_reference(self) -> Iterator[ModelEngine]:
         """Yields the reference. By default that is the policy as it was at the start of the run."""
-        if self._frozen_reference:
-            yield self._frozen_reference
+        if self.frozen_reference:
+            yield self.frozen_reference
             return
 
         from deepspeed_rl.model.io.lora_reference import use_reference_adapter
@@ -185,12 +186,12 @@ class Models:
     @torch.no_grad()
     def move_reference(self, share: float) -> None:
         """Mixes this share of the policy's weights into those of a reference that is a copy."""
-        if not self._frozen_reference:
+        if not self.frozen_reference:
             raise InputError("A reference that is the model without its adapter cannot be moved.")
         if self._on_reference_move:
             self._on_reference_move()
         for target, source in zip(
-            self._frozen_reference.parameters(), self.policy.engine.parameters(), strict=True
+            self.frozen_reference.parameters(), self.policy.engine.parameters(), strict=True
         ):
             weight = zero.gather_full_weight(source, self._device)
             with GatheredParameters([target], modifier_rank=0):

@@ -9,10 +9,12 @@ from deepspeed_rl.config.reading import Config
 from deepspeed_rl.data.columns import format_path
 from deepspeed_rl.data.tasks import TaskTable
 from deepspeed_rl.errors import InputError
+from deepspeed_rl.machine.cards import CardSpec
 from deepspeed_rl.memory.holdings import Cluster
 from deepspeed_rl.plugins import get_object_name
 from deepspeed_rl.redaction import scrub
 from deepspeed_rl.trainer.setup.job import Job, prepare_job
+from deepspeed_rl.trainer.setup.step_estimate import describe_step_time
 from deepspeed_rl.workflows.runner import WorkflowRunner
 from deepspeed_rl.workflows.sources import Source, UserObjects
 from deepspeed_rl.workflows.workflow import Environment
@@ -30,7 +32,7 @@ _REPLACED_KEYS = {
 
 
 def describe_dry_run(job: Job) -> str:
-    """Returns the job's summary, with some prompts, and its memory plan."""
+    """Returns the job's summary, with some prompts, its memory plan and a step's time."""
     plan = job.plan_memory()
     text = f"{describe_job(job, DRY_RUN_EXAMPLES)}\n\n{plan}"
     try:
@@ -38,12 +40,16 @@ def describe_dry_run(job: Job) -> str:
     except InputError as error:
         # This is no error, because the dry run may be on a smaller machine than the run.
         return f"{text}\nThis would not fit here. {error}"
-    return text
+    return f"{text}\n\n{describe_step_time(job, plan)}"
 
 
-def describe_dry_run_on(config: Config, ranks: int, gpu_gib: float | None) -> str:
-    """Returns the dry run's text for `ranks` ranks, each with a GPU that has `gpu_gib` free."""
-    job = prepare_job(config, None, None, UserObjects(), Cluster(ranks, gpu_gib))
+def describe_dry_run_on(
+    config: Config, ranks: int, gpu_gib: float | None, card: CardSpec | None = None
+) -> str:
+    """Returns the dry run's text for `ranks` ranks, each with a `card` that has `gpu_gib` free."""
+    if card and not gpu_gib:
+        gpu_gib = card.free_gib
+    job = prepare_job(config, None, None, UserObjects(), Cluster(ranks, gpu_gib, card))
     return describe_dry_run(job)
 
 
@@ -53,6 +59,8 @@ def describe_job(job: Job, num_examples: int) -> str:
     Users' text is escaped, so that it cannot control the terminal.
     """
     hardware = f"{job.cluster.ranks} GPUs" if job.cluster.gpu_gib else job.model_source.device.type
+    if job.cluster.card:
+        hardware = f"{job.cluster.ranks} x {job.cluster.card.name}"
     lines = [
         f"model:    {job.model_source.name}, {job.deepspeed.precision}, "
         f"ZeRO stage {job.deepspeed.stage}, on {hardware}"

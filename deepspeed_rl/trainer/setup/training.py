@@ -13,6 +13,8 @@ from deepspeed_rl.memory.plan import MemoryPlan
 from deepspeed_rl.memory.usage import allocator_limit, explain_out_of_memory, keep_freed_memory
 from deepspeed_rl.rollout.factory import is_scripted
 from deepspeed_rl.rollout.local import LocalEngine
+from deepspeed_rl.speed.rates import TOO_SMALL_TO_MEASURE, find_rates
+from deepspeed_rl.speed.run_costs import count_run_costs
 from deepspeed_rl.trainer.base_step import BaseStep
 from deepspeed_rl.trainer.callbacks import Callbacks
 from deepspeed_rl.trainer.dispatch import BatchLimits
@@ -27,6 +29,7 @@ from deepspeed_rl.trainer.setup.models import Models
 from deepspeed_rl.trainer.setup.requirements import build_deepspeed_ops, check_machine
 from deepspeed_rl.trainer.setup.summary import describe_job
 from deepspeed_rl.trainer.setup.teardown import Teardown
+from deepspeed_rl.trainer.speed_meter import SpeedMeter
 from deepspeed_rl.trainer.step import Step
 
 logger = logging.getLogger(__name__)
@@ -38,8 +41,11 @@ MAX_GAP_IN_16_BITS = 0.5
 
 def build_step(
     job: Job, progress: Progress, callbacks: Callbacks, heartbeat: Heartbeat, stack: ExitStack
-) -> tuple[BaseStep, RolloutWorker | None]:
-    """Returns the step, and any worker that samples for it. `stack` closes what is started."""
+) -> tuple[BaseStep, RolloutWorker | None, SpeedMeter]:
+    """Returns the step, any worker that samples for it, and the meter of its speed.
+
+    `stack` closes what is started.
+    """
     check_machine(job)
     build_deepspeed_ops(job)
     if job.config.rl.checkpoint.keep:
@@ -48,6 +54,7 @@ def build_step(
 
     teardown = stack.enter_context(Teardown())
     plan = _plan_memory(job, progress, stack)
+    meter = _build_speed_meter(job, plan)
     launch_rewards(job, stack)
     with explain_out_of_memory("loading"):
         models = Models(
@@ -65,6 +72,7 @@ def build_step(
         if progress.checkpoint:
             models.keep_training()
         worker = start_rollout_worker(job, models.policy.engine, plan.cache, heartbeat, stack)
+    meter.watch(models, stack)
     limits = BatchLimits(
         device=job.model_source.device,
         mini_batch_episodes=job.deepspeed.update_size,
@@ -72,11 +80,11 @@ def build_step(
         micro_batch_rows=job.deepspeed.micro_batch_size,
     )
     batch_source = build_batch_source(job, worker, heartbeat)
-    if job.algorithm.settings.uses_advantages:
-        return Step(batch_source, models, job.algorithm, limits, callbacks), worker
-
-    assert job.supervised
-    return job.supervised.step_class(batch_source, models, job.algorithm, limits, callbacks), worker
+    step_class: type[BaseStep] = Step
+    if not job.algorithm.settings.uses_advantages:
+        assert job.supervised
+        step_class = job.supervised.step_class
+    return step_class(batch_source, models, job.algorithm, limits, callbacks), worker, meter
 
 
 def _plan_memory(job: Job, progress: Progress, stack: ExitStack) -> MemoryPlan:
@@ -92,6 +100,21 @@ def _plan_memory(job: Job, progress: Progress, stack: ExitStack) -> MemoryPlan:
     elif job.config.rl.memory_limit_gb:
         stack.enter_context(allocator_limit(job.model_source.device, plan.holdings.available))
     return plan
+
+
+def _build_speed_meter(job: Job, plan: MemoryPlan) -> SpeedMeter:
+    """Call it before the models load, while the device is idle and has room to be measured."""
+    holdings = plan.holdings
+    num_weights = holdings.policy.spec.num_parameters
+    rates = find_rates(job.model_source.device, job.deepspeed.dtype, num_weights)
+    if rates:
+        logger.info("floor:    at %s", rates)
+    else:
+        logger.info("floor:    left out of the metrics, since %s", TOO_SMALL_TO_MEASURE)
+    decode_copies = holdings.tensor_parallel * (1 + job.config.rl.max_staleness)
+    if job.supervised or is_scripted(job.engine_class):
+        decode_copies = 0
+    return SpeedMeter(count_run_costs(holdings), rates, decode_copies)
 
 
 def choose_max_logprob_gap(job: Job) -> float | None:

@@ -1,4 +1,4 @@
-"""Tells the memory plan how many tokens a step of SFT or DPO has."""
+"""Tells the memory plan and the dry run how many tokens a step of SFT or DPO has."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import numpy as np
 from deepspeed_rl.config.settings import Settings
 from deepspeed_rl.data.supervised.table import TokenizedRow, list_sequences
 from deepspeed_rl.memory.demand import Demand
+from deepspeed_rl.speed.floor import PassTokens, find_distinct_tokens
 from deepspeed_rl.workflows.sources.supervised import SupervisedSource
 
 
@@ -37,6 +38,22 @@ def find_supervised_demand(
         has_known_lengths=has_known_lengths,
         is_generated=False,
     )
+
+
+def sample_supervised_rows(sources: Sequence[SupervisedSource]) -> list[tuple[PassTokens, float]]:
+    """Returns the pass of each row in the tables' samples, with its share of a step."""
+    total_weight = sum(source.weight for source in sources if source.table)
+    rows = []
+    for source in sources:
+        table = source.table
+        if not table:
+            continue
+        for index in table.sample:
+            sequences = list_sequences(table.measured[index])
+            num_actions = sum(int(sequence.is_trained.sum()) for sequence in sequences)
+            tokens = find_distinct_tokens([each.tokens[:-1] for each in sequences], num_actions)
+            rows.append((tokens, source.weight / total_weight / len(table.sample)))
+    return rows
 
 
 def _count_inseparable_tokens(row: TokenizedRow) -> int:

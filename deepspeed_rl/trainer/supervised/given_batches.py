@@ -12,6 +12,7 @@ from deepspeed_rl.data.supervised.batches import TokenBatch, TokenBatches
 from deepspeed_rl.distributed import collectives
 from deepspeed_rl.memory.demand import Demand
 from deepspeed_rl.monitoring.logs import Metrics
+from deepspeed_rl.speed.floor import PassTokens
 from deepspeed_rl.trainer.batch_source import BatchSourceState, GroupReader
 from deepspeed_rl.trainer.callbacks import RunState
 from deepspeed_rl.trainer.dispatch import BatchLimits
@@ -69,6 +70,10 @@ class GivenBatchesJob(SupervisedJob):
             has_known_lengths=False,
             is_generated=False,
         )
+
+    def sample_rows(self) -> list[tuple[PassTokens, float]]:
+        """Reading a batch could change the caller's state, so no rows are known."""
+        return []
 
     def build_batch_source(self, rl: Settings, worker: RolloutWorker | None) -> "GivenBatchSource":
         return GivenBatchSource(rl.algorithm, self._source)

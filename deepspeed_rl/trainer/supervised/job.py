@@ -7,11 +7,12 @@ from deepspeed_rl.algorithms.pair_losses import SORTING_LOSSES
 from deepspeed_rl.config.settings import Settings
 from deepspeed_rl.errors import InputError, warn_once
 from deepspeed_rl.memory.demand import Demand
+from deepspeed_rl.speed.floor import PassTokens
 from deepspeed_rl.tokenization.vocabulary import Vocabulary
 from deepspeed_rl.trainer.batch_source import BatchSource
 from deepspeed_rl.trainer.rollout_worker import RolloutWorker
 from deepspeed_rl.trainer.supervised.batch_source import SupervisedBatchSource
-from deepspeed_rl.trainer.supervised.demands import find_supervised_demand
+from deepspeed_rl.trainer.supervised.demands import find_supervised_demand, sample_supervised_rows
 from deepspeed_rl.trainer.supervised.epochs import EpochPlan, count_epoch_rows, plan_epochs
 from deepspeed_rl.trainer.supervised.preview import describe_examples
 from deepspeed_rl.trainer.supervised.step import SupervisedStep
@@ -63,6 +64,10 @@ class SupervisedJob:
 
     def find_step_demand(self, rl: Settings, context: int) -> Demand:
         return find_supervised_demand(rl, self._sources, context)
+
+    def sample_rows(self) -> list[tuple[PassTokens, float]]:
+        """Returns some rows that stand for the training data, each with its share of a step."""
+        return sample_supervised_rows(self._sources)
 
     def build_batch_source(self, rl: Settings, worker: RolloutWorker | None) -> BatchSource:
         return SupervisedBatchSource(rl, self._sources, worker, self.epoch_plan)

@@ -1,0 +1,1 @@
+"""The floor: the least time that a device needs for a step."""

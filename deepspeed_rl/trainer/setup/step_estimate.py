@@ -1,0 +1,299 @@
+"""Estimates a step's time for the dry run: the floor, and what the memory plan adds to it."""
+
+import math
+import textwrap
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from deepspeed_rl.memory.optimizer import OptimizerMemory
+from deepspeed_rl.memory.plan import MemoryPlan
+from deepspeed_rl.memory.usage import format_bytes
+from deepspeed_rl.model.spec import ModelSpec
+from deepspeed_rl.rollout.factory import is_scripted
+from deepspeed_rl.rollout.hybrid.engine import HybridEngineRollout
+from deepspeed_rl.speed import floor
+from deepspeed_rl.speed.model_cost import ModelCost
+from deepspeed_rl.speed.rates import TOO_SMALL_TO_MEASURE, Rates, find_rates, get_published_rates
+from deepspeed_rl.speed.run_costs import count_run_costs
+from deepspeed_rl.trainer.setup.job import Job
+
+# All these figures are assumptions, which no GPU has confirmed.
+
+# A run reaches this share of the device's rates.
+EFFICIENCY = 0.6
+# However small a layer is, a GPU needs so long for its ten or so kernels in a decode step.
+DECODE_LAYER_SECONDS = 25e-6
+# The host needs so long to launch a layer's forward pass, and twice that for its backward pass.
+LAUNCH_LAYER_SECONDS = 0.5e-3
+COLLECTIVE_SECONDS = 15e-6
+
+
+class Phase(NamedTuple):
+    """A part of a step, in seconds."""
+
+    name: str
+    floor: float
+    estimate: float
+    note: str = ""
+
+
+class _ModelWork(NamedTuple):
+    """What one model does with a step's tokens."""
+
+    name: str
+    cost: ModelCost
+    spec: ModelSpec
+    forwards: float  # The passes without a gradient.
+    optimizer: OptimizerMemory | None  # A model that has one trains in every epoch.
+
+
+def describe_step_time(job: Job, plan: MemoryPlan) -> str:
+    """Returns the dry run's lines on time."""
+    dtype = job.deepspeed.dtype
+    if job.supervised and not job.supervised.sample_rows():
+        return "time:     not estimated, since the lengths of the training rows are not known"
+    if job.cluster.card:
+        return str(StepEstimate(job, plan, get_published_rates(job.cluster.card, dtype)))
+    if job.cluster.gpu_gib:
+        return "time:     not estimated. Name the GPU with --card"
+    rates = find_rates(job.model_source.device, dtype, plan.holdings.policy.spec.num_parameters)
+    if not rates:
+        return f"time:     not estimated, since {TOO_SMALL_TO_MEASURE}. --card names a GPU"
+    return str(StepEstimate(job, plan, rates))
+
+
+class StepEstimate:
+    """The time of a step after the first, on the busiest rank.
+
+    Attributes:
+        phases: The parts of the step, in their order. Nothing overlaps.
+    """
+
+    def __init__(self, job: Job, plan: MemoryPlan, rates: Rates) -> None:
+        self._job = job
+        self._rl = job.config.rl
+        self._plan = plan
+        self._holdings = plan.holdings
+        self._rates = rates
+        self._costs = count_run_costs(plan.holdings)
+        self._ranks = job.cluster.ranks
+        self._samples = self._rl.sampling.n_samples_per_prompt
+        self._new_tokens = self._rl.sampling.max_new_tokens
+        self._prompt_tokens = 0 if job.supervised else _find_mean_prompt_length(job)
+        self._decode_steps = 0.0
+        step_size = self._rl.prompts_per_step * self._samples
+        self._mini_batches = math.ceil(step_size / job.deepspeed.update_size)
+
+        # A rank's part of a step has `count` times the `tokens` of each pair.
+        groups = self._rl.prompts_per_step / self._ranks
+        if job.supervised:
+            rows = job.supervised.sample_rows()
+        else:
+            rows = [(self._make_replies(self._samples).sequences, 1.0)]
+        self._batch = [(tokens, share * groups) for tokens, share in rows]
+        self._num_tokens = sum(tokens.num_tokens * count for tokens, count in self._batch)
+
+        self._decodes = not job.supervised and not is_scripted(job.engine_class)
+        self.phases = [self._estimate_rollout()] if self._decodes else []
+        all_work = self._list_model_work()
+        self.phases += map(self._estimate_passes, all_work)
+        if self._ranks > 1 and rates.link:
+            self.phases.append(self._estimate_traffic(rates.link, all_work))
+
+    def __str__(self) -> str:
+        seconds = sum(phase.estimate for phase in self.phases)
+        least = sum(phase.floor for phase in self.phases)
+        steps = self._rl.steps
+        lines = [
+            f"time:     about {_format_seconds(seconds)} a step and "
+            f"{_format_seconds(steps * seconds)} for {steps:,}, by estimate. "
+            f"The floor is {_format_seconds(least)} a step"
+        ]
+        for phase in self.phases:
+            line = f"  {phase.name:<14}{_format_seconds(phase.estimate):>10}  {phase.note}"
+            lines.append(line.rstrip())
+        for label, parts in (
+            ("assumes", self._list_assumptions()),
+            ("omits", self._list_omissions()),
+        ):
+            lines += textwrap.wrap(
+                "; ".join(parts), 100, initial_indent=f"  {label:<8}", subsequent_indent=" " * 10
+            )
+        return "\n".join(lines)
+
+    def _make_replies(self, rows: int) -> floor.Replies:
+        return floor.group_replies([self._new_tokens] * rows, self._samples, self._prompt_tokens)
+
+    def _estimate_rollout(self) -> Phase:
+        cache_plan = self._plan.cache
+        assert cache_plan
+        policy = self._costs.policy
+        # The ranks of a tensor-parallel group act as one faster device.
+        tp_size = self._holdings.tensor_parallel
+        rates = Rates(tp_size * self._rates.bandwidth, tp_size * self._rates.flops)
+        rows = cache_plan.demands[0].sequences
+        replies = self._make_replies(rows)
+        prefill = floor.count_forward_flops(policy, replies.prompts) / rates.flops
+        copies = 1 + self._rl.max_staleness
+        least = prefill + floor.compute_decode_seconds(policy, replies, rates, copies)
+
+        cache = cache_plan.size
+        row_tokens = self._new_tokens + self._prompt_tokens / self._samples
+        fitting_rows = max(1, min(cache.rows, int(cache.tokens / row_tokens)))
+        # With stale groups, the next steps' rows fill whatever room is left.
+        waves = math.ceil(copies * rows / fitting_rows)
+        wave = self._make_replies(math.ceil(copies * rows / waves))
+        wave_seconds = floor.compute_decode_seconds(policy, wave, rates) / EFFICIENCY
+        if self._holdings.on_gpu:
+            num_layers = len(self._holdings.policy.spec.layers)
+            wave_seconds = max(wave_seconds, self._new_tokens * num_layers * DECODE_LAYER_SECONDS)
+        self._decode_steps = self._new_tokens * waves / copies
+        note = f"{rows:,} samples"
+        if fitting_rows < rows:
+            note += f", of which {fitting_rows:,} fit at once"
+        return Phase("rollout", least, prefill / EFFICIENCY + wave_seconds * waves / copies, note)
+
+    def _list_model_work(self) -> list[_ModelWork]:
+        algorithm = self._rl.algorithm
+        costs = self._costs
+        holdings = self._holdings
+        work = []
+
+        def add(
+            name: str, cost: ModelCost, forwards: float, optimizer: OptimizerMemory | None = None
+        ) -> None:
+            spec = holdings.shapes_by_name.get(name, holdings.policy).spec
+            work.append(_ModelWork(name, cost, spec, forwards, optimizer))
+
+        if algorithm.needs_reference and not self._job.model_source.skips_reference:
+            add("reference", costs.reference, forwards=1)
+        if costs.teacher:
+            add("teacher", costs.teacher, forwards=1)
+        if costs.critic:
+            add("critic", costs.critic, forwards=1, optimizer=holdings.optimizers[1])
+        # The first mini-batch gets its old log-probabilities from its training pass.
+        forwards = 1 - 1 / self._mini_batches
+        if self._job.supervised:
+            forwards = 0
+        elif costs.teacher or (algorithm.kl_coef and algorithm.kl_in == "reward"):
+            forwards = 1
+        add("update", costs.policy, forwards, holdings.optimizers[0])
+        return work
+
+    def _estimate_passes(self, work: _ModelWork) -> Phase:
+        epochs = self._rl.algorithm.epochs if work.optimizer else 0
+        flops = recomputed = 0.0
+        for tokens, count in self._batch:
+            flops += count * work.forwards * floor.count_forward_flops(work.cost, tokens)
+            flops += count * epochs * floor.count_training_flops(work.cost, tokens)
+            layers_alone = tokens._replace(num_actions=0)
+            recomputed += count * epochs * floor.count_forward_flops(work.cost, layers_alone)
+        least = flops / self._rates.flops
+
+        seconds = least
+        note = f"{round(self._num_tokens):,} tokens"
+        if epochs > 1:
+            note += f", {epochs} times"
+        if epochs and self._plan.batches.is_checkpointed:
+            seconds += recomputed / self._rates.flops
+            note += ", checkpointed"
+        if work.optimizer:
+            # Each optimizer step reads and writes its states.
+            moved = epochs * self._mini_batches * 2 * work.optimizer.states
+            seconds += moved / self._rates.bandwidth
+        seconds /= EFFICIENCY
+        if self._holdings.on_gpu:
+            layer_passes = (work.forwards + 3 * epochs) * len(work.spec.layers)
+            launch_seconds = self._count_micro_batches() * layer_passes * LAUNCH_LAYER_SECONDS
+            seconds = max(seconds, launch_seconds)
+        return Phase(work.name, least, seconds, note)
+
+    def _estimate_traffic(self, link: float, all_work: list[_ModelWork]) -> Phase:
+        """Counts the numbers that a rank receives in a ring."""
+        holdings = self._holdings
+        spec = holdings.policy.spec
+        epochs = self._rl.algorithm.epochs
+        is_sharded = self._job.deepspeed.stage == 3
+        micro_batches = self._count_micro_batches()
+        received = 0.0
+        if is_sharded and self._decodes:
+            received += spec.num_parameters
+        for work in all_work:
+            weights = work.spec.num_parameters
+            if is_sharded:
+                received += work.forwards * micro_batches * weights
+            if is_sharded and work.optimizer:
+                received += epochs * micro_batches * (2 * weights + work.optimizer.trained)
+            elif work.optimizer:
+                # Gradients are reduced in fp32, and the new weights are gathered.
+                received += epochs * self._mini_batches * 3 * work.optimizer.trained
+        received *= 1 - 1 / self._ranks
+
+        latency = 0.0
+        if self._decodes and holdings.tensor_parallel > 1:
+            all_reduces = 2 * len(spec.layers) + 1
+            actions = sum(tokens.num_actions * count for tokens, count in self._batch)
+            hidden_states = 2 * all_reduces * self._num_tokens * spec.hidden_size
+            received += (holdings.tensor_parallel - 1) * (hidden_states + actions * spec.vocab_size)
+            latency = self._decode_steps * (all_reduces + 1) * COLLECTIVE_SECONDS
+        size = received * holdings.number_bytes
+        note = f"{format_bytes(size)} at {link / 1e9:,.0f} GB/s"
+        return Phase("traffic", 0, size / link / EFFICIENCY + latency, note)
+
+    def _count_micro_batches(self) -> int:
+        """Returns a rank's number in one epoch."""
+        deepspeed = self._job.deepspeed
+        count = self._num_tokens / self._mini_batches / self._plan.batches.token_budget
+        if deepspeed.micro_batch_size:
+            count = max(count, deepspeed.update_size / self._ranks / deepspeed.micro_batch_size)
+        return self._mini_batches * math.ceil(count)
+
+    def _list_assumptions(self) -> Iterator[str]:
+        yield f"{EFFICIENCY:.0%} of {self._rates}"
+        if self._job.supervised:
+            yield "rows of the mean length"
+            return
+        yield f"prompts of {self._prompt_tokens:,} tokens"
+        yield f"replies of the full {self._new_tokens:,}"
+        if any(source.workflow for source in self._job.sources):
+            yield "one turn an episode"
+        yield "a signal in every group"
+        if self._decodes and not issubclass(self._job.engine_class, HybridEngineRollout):
+            yield "an engine as fast as the hybrid engine"
+
+    def _list_omissions(self) -> Iterator[str]:
+        job = self._job
+        yield from ("start-up", "evaluation", "checkpoints")
+        if not job.supervised:
+            yield "rewards"
+        if any(source.workflow for source in job.sources):
+            yield "tools and environments"
+        if self._rl.algorithm.dynamic_sampling:
+            yield "the groups that dynamic sampling drops"
+        if job.model_source.images:
+            yield "the vision tower"
+        if self._holdings.is_quantized:
+            yield "unpacking the weights in 4 bits"
+        if self._holdings.offloaded or self._plan.batches.activation_offload_bytes:
+            yield "offloading"
+        if self._ranks > 1:
+            yield "a slower network between machines" if self._rates.link else "traffic"
+
+
+def _find_mean_prompt_length(job: Job) -> int:
+    """An environment's prompts are not known before it runs."""
+    known = [(source.table.mean_length, source.weight) for source in job.sources if source.table]
+    if not known:
+        return 1
+    lengths, weights = zip(*known, strict=True)
+    return max(1, round(np.average(lengths, weights=weights)))
+
+
+def _format_seconds(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.1f} h"
+    if seconds >= 100:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"

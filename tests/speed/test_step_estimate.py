@@ -1,0 +1,169 @@
+"""The dry run's estimate of a step's time, and the cards that it knows."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from deepspeed_rl import Trainer, cli
+from deepspeed_rl.config.reading import read_config
+from deepspeed_rl.machine.cards import CARDS, find_card
+from deepspeed_rl.memory.holdings import Cluster
+from deepspeed_rl.speed.rates import Rates, find_rates
+from deepspeed_rl.trainer.setup.job import prepare_job
+from deepspeed_rl.trainer.setup.step_estimate import StepEstimate
+from deepspeed_rl.trainer.setup.summary import describe_dry_run_on
+from deepspeed_rl.workflows.sources import UserObjects
+
+# These are so slow that no launch and no latency matters.
+RATES = Rates(bandwidth=1e3, flops=1e4, link=1e2)
+# The tiny model has two layers of 7,744 weights, each with 4 heads of 8, and a head of 32 x 32.
+LAYERS = 2 * 7744
+HEAD = 1024
+ALL_WEIGHTS = LAYERS + HEAD + 32
+PAIR_FLOPS = 2 * 4 * 32
+KV_BYTES = 2 * 2 * 16 * 4
+# A step has 4 groups, each a prompt of 6 tokens and 4 replies of 8.
+GROUP_ATTENTION = PAIR_FLOPS * (6 * 6 / 2 + 4 * 8 * (6 + 8 / 2))
+LAYERS_FORWARD = 4 * (2 * LAYERS * (6 + 4 * 8) + GROUP_ATTENTION) / RATES.flops
+FORWARD = LAYERS_FORWARD + 4 * 2 * HEAD * 4 * 8 / RATES.flops
+PREFILL = 4 * (2 * LAYERS * 6 + PAIR_FLOPS * 6 * 6 / 2) / RATES.flops
+
+
+def decode_seconds(groups):
+    """At these rates the bytes decide, up to 16 rows."""
+    cached_tokens = sum(groups * (6 + 4 * step) for step in range(8))
+    return (8 * 4 * (LAYERS + HEAD) + KV_BYTES * cached_tokens) / RATES.bandwidth
+
+
+@pytest.fixture
+def estimate(config):
+    del config["rl"]["data"]
+    config["rl"]["prompts_per_step"] = 4
+    prompts = [{"prompt": "1" * length, "answer": "1"} for length in (3, 9)]
+
+    def estimate(*overrides, ranks=1, data=prompts):
+        cluster = Cluster(ranks, gpu_gib=8)
+        job = prepare_job(read_config(config, overrides), None, None, UserObjects(data), cluster)
+        return {phase.name: phase for phase in StepEstimate(job, job.plan_memory(), RATES).phases}
+
+    return estimate
+
+
+def test_plain_grpo(estimate):
+    rollout, update = estimate().values()
+    assert rollout.floor == pytest.approx(PREFILL + decode_seconds(4))
+    assert rollout.estimate == pytest.approx(rollout.floor / 0.6)
+    assert update.floor == pytest.approx(3 * FORWARD)
+    assert update.estimate == pytest.approx(update.floor / 0.6)
+
+
+def test_the_plan_adds_to_the_estimate_and_not_to_the_floor(estimate):
+    phases = estimate("rl.activation_checkpointing=true", "rl.rollout.kv_cache_tokens=80")
+    assert phases["update"].floor == pytest.approx(3 * FORWARD)
+    assert phases["update"].estimate == pytest.approx((3 * FORWARD + LAYERS_FORWARD) / 0.6)
+    # A group takes 38 tokens, so two fit.
+    assert phases["rollout"].floor == pytest.approx(PREFILL + decode_seconds(4))
+    assert phases["rollout"].estimate == pytest.approx((PREFILL + 2 * decode_seconds(2)) / 0.6)
+    assert "8 fit at once" in phases["rollout"].note
+
+
+def test_other_models_epochs_and_mini_batches(estimate, config):
+    phases = estimate(
+        "rl.algorithm.advantage=gae",
+        "rl.algorithm.kl_coef=0.1",
+        "rl.algorithm.kl_in=loss",
+        "rl.algorithm.epochs=2",
+        "train_batch_size=4",
+    )
+    assert phases["reference"].floor == pytest.approx(FORWARD)
+    assert phases["critic"].floor == pytest.approx((1 + 2 * 3) * LAYERS_FORWARD)
+    assert phases["update"].floor == pytest.approx((3 / 4 + 2 * 3) * FORWARD)
+
+    teacher = f"rl.algorithm.teacher={config['rl']['model']}"
+    phases = estimate(teacher, "rl.algorithm.teacher_weight=1", "rl.lora.r=2")
+    assert phases["teacher"].floor == pytest.approx(FORWARD)
+    attention = 4 * GROUP_ATTENTION / RATES.flops
+    assert phases["update"].floor == pytest.approx(FORWARD + 2 * FORWARD + attention)
+
+
+def test_ranks_share_the_groups_and_tensor_parallel_ranks_the_weights(estimate):
+    phases = estimate("zero_optimization.stage=3", ranks=2)
+    assert phases["rollout"].floor == pytest.approx(PREFILL / 2 + decode_seconds(2))
+    assert phases["update"].floor == pytest.approx(3 * FORWARD / 2)
+    # A rank receives half of the model for the flip, and three times for its one micro-batch.
+    assert phases["traffic"].estimate == pytest.approx(4 * (4 * ALL_WEIGHTS / 2) / RATES.link / 0.6)
+
+    parallel = estimate("zero_optimization.stage=3", "rl.rollout.tensor_parallel=2", ranks=2)
+    assert parallel["rollout"].floor == pytest.approx((PREFILL + decode_seconds(4)) / 2)
+    assert parallel["traffic"].estimate > phases["traffic"].estimate
+
+
+def test_dpo_shares_a_pairs_prompt(estimate, config):
+    del config["rl"]["sampling"], config["rl"]["reward"]
+    pair = {"prompt": "1+1=", "chosen": "2", "rejected": "345"}
+    phases = estimate("rl.algorithm.name=dpo", data=[pair] * 4)
+    # Each reply is trained with its end token, which is no input.
+    pairs = 5 * 5 / 2 + (7 * 7 - 4 * 4) / 2
+    forward = 4 * (2 * LAYERS * (4 + 1 + 3) + 2 * HEAD * (2 + 4) + PAIR_FLOPS * pairs) / RATES.flops
+    floors = {name: phase.floor for name, phase in phases.items()}
+    assert floors == pytest.approx({"reference": forward, "update": 3 * forward})
+
+
+def test_a_named_card_gives_its_memory_precision_and_rates(config, tmp_path, tokenizer):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 1}
+    AutoConfig.for_model("llama", **sizes).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    config["rl"]["model"] = str(tmp_path)
+    config["bf16"] = {"enabled": "auto"}
+
+    def describe(name, gib=None):
+        card = name and find_card(name)
+        return " ".join(describe_dry_run_on(read_config(config), 1, gib, card).split())
+
+    text = describe("H100")
+    for part in "bfloat16", "78.0 GiB available", "3,350 GB/s and 989 TFLOP/s", "rewards":
+        assert part in text
+    assert "for 3, by estimate" in text
+    assert "replies of the full 8" in text
+    text = describe("T4", gib=10)
+    for part in "float32", "10.0 GiB available", "320 GB/s and 8.1 TFLOP/s":
+        assert part in text
+    assert "not estimated. Name the GPU with --card" in describe(None, gib=10)
+
+
+def test_a_tiny_model_on_a_cpu_says_that_it_has_no_estimate(config):
+    assert "time:     not estimated, since" in Trainer(config).describe()
+
+
+def test_the_names_of_cards(capsys):
+    for card in CARDS:
+        assert find_card(card.name) is find_card(card.device_name) is card
+    meant = {"h100": "H100-SXM", "H100 pcie": "H100-PCIe", "4090": "RTX-4090", "a10": "A10"}
+    for name, card_name in meant.items():
+        assert cli.parse_arguments(["--config=x", "--dry-run", "--card", name]).card[0] == card_name
+    refused = {
+        "--dry-run --card=H1000": "'H1000' is not known. These are: T4, A10,",
+        "--dry-run --card=": "not known",
+        "--dry-run --card=6000": "not known",
+        "--card=H100": "needs --dry-run",
+    }
+    for arguments, message in refused.items():
+        with pytest.raises(SystemExit):
+            cli.parse_arguments(["--config=x", *arguments.split()])
+        assert message in capsys.readouterr().err
+
+
+def test_only_a_whole_known_card_has_published_rates(monkeypatch):
+    monkeypatch.setattr("deepspeed_rl.speed.rates.measure_rates", lambda *_: "measured")
+
+    def find(name, num_weights=10**9):
+        properties = SimpleNamespace(name=name)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+        return find_rates(torch.device("cuda", 0), torch.bfloat16, num_weights)
+
+    assert find("NVIDIA A100-SXM4-40GB")[:2] == (1555e9, 312e12)
+    assert find("NVIDIA A100-SXM4-40GB MIG 1g.5gb") == "measured"
+    assert find("NVIDIA GeForce RTX 4090 Laptop GPU") == "measured"
+    assert find("NVIDIA GeForce RTX 4090 Laptop GPU", num_weights=1000) is None
