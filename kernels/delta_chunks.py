@@ -49,7 +49,7 @@ def normalize_qk(q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
 
 
 def _scan_chunks(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, is_delta: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns the outputs and the final states, for inputs of [rows, chunks, tokens, heads, ...].
 
@@ -57,7 +57,11 @@ def _scan_chunks(
     loop over the chunks is sequential.
     """
     out_dtype = v.dtype
-    q, k = normalize_qk(q, k, heads=v.shape[3])
+    heads = v.shape[3]
+    if is_delta:
+        q, k = normalize_qk(q, k, heads)
+    else:
+        q, k = (x.float().repeat_interleave(heads // x.shape[3], 3) for x in (q, k))
     q, k, v, g, beta = (x.float().transpose(2, 3) for x in (q, k, v, g, beta))
     chunk_size = q.shape[3]
 
@@ -66,10 +70,13 @@ def _scan_chunks(
     is_future = torch.ones(chunk_size, chunk_size, dtype=torch.bool, device=q.device).triu(1)
     pair_decay = (log_decay - log_decay.mT).masked_fill(is_future, -torch.inf).exp()
 
-    identity = torch.eye(chunk_size, device=q.device).expand_as(pair_decay)
-    system = (k @ k.mT) * pair_decay * beta[..., None]
-    inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
-    write_weights = inverse * beta[..., None, :]
+    if is_delta:
+        identity = torch.eye(chunk_size, device=q.device).expand_as(pair_decay)
+        system = (k @ k.mT) * pair_decay * beta[..., None]
+        inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
+        write_weights = inverse * beta[..., None, :]
+    else:
+        write_weights = beta[..., None]
     decayed_k = k * log_decay.exp()
     decayed_q = q * log_decay.exp()
     scores = (q @ k.mT) * pair_decay
@@ -80,13 +87,15 @@ def _scan_chunks(
     chunks = zip(*(x.unbind(1) for x in tensors), strict=True)
     outputs = []
     for write, value, key, query, score, key_at_end, decay in chunks:
-        delta = write @ (value - key @ state)
+        delta = write @ (value - key @ state) if is_delta else write * value
         outputs.append(query @ state + score @ delta)
         state = state * decay + key_at_end.mT @ delta
     return torch.stack(outputs, 1).transpose(2, 3).to(out_dtype), state
 
 
-def _scan_batch(token_indices: Tensor, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _scan_batch(
+    token_indices: Tensor, state: Tensor, is_delta: bool, *inputs: Tensor
+) -> tuple[Tensor, Tensor]:
     """Gathers a padded batch from the packed inputs, and scans it.
 
     `token_indices` is [rows, chunks, tokens], and an index past the last token is padding.
@@ -100,7 +109,7 @@ def _scan_batch(token_indices: Tensor, state: Tensor, *inputs: Tensor) -> tuple[
     q, k, v, g, beta = map(gather, inputs)
     # With a g and a beta of 0, padding leaves the state as it is.
     is_token = (token_indices < token_count)[..., None]
-    out, state = _scan_chunks(q, k, v, g * is_token, beta * is_token, state)
+    out, state = _scan_chunks(q, k, v, g * is_token, beta * is_token, state, is_delta)
     return out.flatten(0, 2), state
 
 
@@ -114,7 +123,7 @@ def _pad_to_chunks(rows: list[np.ndarray], pad_value: int) -> np.ndarray:
 
 
 def _scan_sequences(
-    inputs: Sequence[Tensor], states: Tensor, lengths: Sequence[int]
+    inputs: Sequence[Tensor], states: Tensor, lengths: Sequence[int], is_delta: bool
 ) -> tuple[Tensor, Tensor]:
     """Runs q, k, v, g and beta from each sequence's state. Returns the final states too."""
     device = states.device
@@ -133,6 +142,7 @@ def _scan_sequences(
             _scan_batch,
             upload(token_indices, device),
             states.index_select(0, upload(batch, device)),
+            is_delta,
             *inputs,
             use_reentrant=False,
             preserve_rng_state=False,
@@ -156,12 +166,16 @@ def scan_torch(
     segments: Segments,
     key_heads: int,
     key_dim: int,
+    is_delta: bool,
     states: Tensor | None = None,
 ) -> Tensor:
     """Runs the gated delta rule on the convolution's output. Returns [tokens, heads, value_dim].
 
     With `states`, each segment continues the state in its slot, and updates it. Without them, the
     prefix tree runs level by level, and each node starts from its parent's final state.
+
+    Without `is_delta`, this is Mamba-2's recurrence: a token writes beta * v whatever the state
+    holds, and q and k are not normalised.
     """
     device = qkv.device
     heads = g.shape[1]
@@ -169,7 +183,7 @@ def scan_torch(
     if states is not None:
         state_slots = upload(segments.sources, device)
         lengths = np.diff(segments.offsets).tolist()
-        out, states[state_slots] = _scan_sequences(inputs, states[state_slots], lengths)
+        out, states[state_slots] = _scan_sequences(inputs, states[state_slots], lengths, is_delta)
         return out
 
     value_dim = inputs[2].shape[2]
@@ -182,7 +196,7 @@ def scan_torch(
         level_inputs = [x.index_select(0, token_indices) for x in inputs]
         initial_states = states.index_select(0, upload([node.parent for node in nodes], device))
         lengths = [node.end - node.start for node in nodes]
-        out, states = _scan_sequences(level_inputs, initial_states, lengths)
+        out, states = _scan_sequences(level_inputs, initial_states, lengths, is_delta)
         outputs.append(out)
     inverse_order = np.argsort(np.concatenate(level_tokens))
     return torch.cat(outputs).index_select(0, upload(inverse_order, device))

@@ -1,4 +1,4 @@
-"""The causal convolution of a gated delta layer, with its SiLU, over packed tokens.
+"""The causal convolution of a gated delta or Mamba-2 layer, with its SiLU, over packed tokens.
 
 A token's taps are the tokens before it in its own sequence, which need not be its neighbours in the
 pass.
@@ -24,7 +24,7 @@ CHANNELS_PER_PROGRAM = 128
 TILE_OPTIONS = {"ROWS": TOKENS_PER_PROGRAM, "COLUMNS": CHANNELS_PER_PROGRAM, "num_warps": 8}
 
 
-def convolve_taps(taps: Sequence[Tensor], weight: Tensor) -> Tensor:
+def convolve_taps(taps: Sequence[Tensor], weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Taps are [tokens, channels], oldest first, and `weight` is [channels, taps].
 
     The sum is in fp32, as in PyTorch's convolution.
@@ -33,11 +33,13 @@ def convolve_taps(taps: Sequence[Tensor], weight: Tensor) -> Tensor:
     total = taps[0] * weights[0]
     for index in range(1, len(taps)):
         total = torch.addcmul(total, taps[index], weights[index])
+    if bias is not None:
+        total = total + bias
     return F.silu(total.to(taps[0].dtype))
 
 
 def convolve_torch(
-    x: Tensor, weight: Tensor, segments: Segments, stored: Tensor | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, stored: Tensor | None = None
 ) -> Tensor:
     """Maps [tokens, channels] to the same shape.
 
@@ -48,7 +50,7 @@ def convolve_torch(
         stored = x.new_zeros(1, x.shape[1])
     inputs = torch.cat((x, stored))
     earlier_taps = [gather_rows(inputs, indices) for indices in upload(history[:-1], x.device)]
-    return convolve_taps([*earlier_taps, x], weight)
+    return convolve_taps([*earlier_taps, x], weight, bias)
 
 
 @triton.jit
@@ -98,6 +100,7 @@ def _convolve_kernel(
     X: tl.tensor,
     STORED: tl.tensor,
     WEIGHT: tl.tensor,
+    BIAS: tl.tensor,
     HISTORY: tl.tensor,
     GRAD: tl.tensor,
     WEIGHT_GRADS: tl.tensor,
@@ -111,23 +114,26 @@ def _convolve_kernel(
     """A program writes a tile of the output.
 
     If it is given the output's gradient in GRAD, it writes the gradient before the SiLU instead,
-    and its tokens' share of the weight's gradient.
+    and its tokens' share of the gradients of each tap's weight, and then of the bias.
     """
     token, channel, offsets, mask = _locate_tile(tokens, CHANNELS, ROWS, COLUMNS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for tap in tl.static_range(TAPS):
         x = _load_tap(X, STORED, HISTORY + tap * tokens, token, channel, mask, tokens, CHANNELS)
         total += x * _load_weight(WEIGHT, tap, channel, CHANNELS, TAPS)
+    if BIAS is not None:
+        total += tl.load(BIAS + channel, mask=channel < CHANNELS, other=0.0).to(tl.float32)
     gate = tl.sigmoid(total)
     if GRAD is None:
         tl.store(OUT + offsets, total * gate, mask=mask)
     else:
         grad = tl.load(GRAD + offsets, mask=mask, other=0.0).to(tl.float32)
         grad *= gate * (1 + total * (1 - gate))
-        shares = WEIGHT_GRADS + tl.program_id(0).to(tl.int64) * TAPS * CHANNELS + channel
+        shares = WEIGHT_GRADS + tl.program_id(0).to(tl.int64) * (TAPS + 1) * CHANNELS + channel
         for tap in tl.static_range(TAPS):
             x = _load_tap(X, STORED, HISTORY + tap * tokens, token, channel, mask, tokens, CHANNELS)
             tl.store(shares + tap * CHANNELS, tl.sum(grad * x, 0), mask=channel < CHANNELS)
+        tl.store(shares + TAPS * CHANNELS, tl.sum(grad, 0), mask=channel < CHANNELS)
         tl.store(OUT + offsets, grad, mask=mask)
 
 
@@ -200,34 +206,37 @@ def _get_grid(x: Tensor) -> tuple[int, int]:
 
 
 def convolve_triton(
-    x: Tensor, weight: Tensor, segments: Segments, stored: Tensor | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, stored: Tensor | None = None
 ) -> Tensor:
     """As `convolve_torch`, for contiguous tensors."""
     channels, taps = weight.shape
     history = _upload_history(segments, taps, stored is not None, x.device)
     out = torch.empty_like(x)
     _convolve_kernel[_get_grid(x)](
-        x, stored, weight, history, None, None, out, len(x), channels, taps, **TILE_OPTIONS
+        x, stored, weight, bias, history, None, None, out, len(x), channels, taps, **TILE_OPTIONS
     )
     return out
 
 
 def convolve_backward_triton(
-    grad: Tensor, x: Tensor, weight: Tensor, segments: Segments
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments
 ) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of x and the weight. The order of each sum is fixed."""
+    """Returns the gradient of x, and [taps + 1, channels] in fp32 for the weight and the bias.
+
+    The order of each sum is fixed.
+    """
     channels, taps = weight.shape
     history = _upload_history(segments, taps, False, x.device)
     grid = _get_grid(x)
     sizes = (len(x), channels, taps)
     inner_grad = torch.empty_like(x)
-    weight_grads = x.new_empty(grid[0], taps, channels, dtype=torch.float32)
+    weight_grads = x.new_empty(grid[0], taps + 1, channels, dtype=torch.float32)
     _convolve_kernel[grid](
-        x, None, weight, history, grad, weight_grads, inner_grad, *sizes, **TILE_OPTIONS
+        x, None, weight, bias, history, grad, weight_grads, inner_grad, *sizes, **TILE_OPTIONS
     )
     x_grad = torch.empty_like(x)
     branch_reads = _upload_branch_reads(segments, taps, x.device)
     _convolve_input_grad_kernel[grid](
         inner_grad, weight, history, *branch_reads, x_grad, *sizes, **TILE_OPTIONS
     )
-    return x_grad, torch.empty_like(weight).copy_(weight_grads.sum(0).T)
+    return x_grad, weight_grads.sum(0)

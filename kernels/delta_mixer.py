@@ -1,4 +1,4 @@
-"""A gated delta layer's convolution and recurrence over packed tokens, for training and prefill.
+"""The convolution and the recurrence of gated delta and Mamba-2 layers, over packed tokens.
 
 The prefix tree differs from pass to pass. It is read inside custom ops, from a tensor in the host's
 memory, so that torch.compile makes one graph of the layer for all trees.
@@ -29,137 +29,179 @@ def _create_output(qkv: Tensor, g: Tensor, key_heads: int, key_dim: int) -> Tens
     return qkv.new_empty(tokens, heads, (qkv.shape[1] - 2 * key_heads * key_dim) // heads)
 
 
-@torch.library.custom_op("deepspeed_rl::gated_delta", mutates_args=())
-def _mix(
-    qkv: Tensor,
-    conv_weight: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    segment_table: Tensor,
-    key_heads: int,
-    key_dim: int,
+@torch.library.custom_op("deepspeed_rl::tree_conv", mutates_args=())
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, segment_table: Tensor) -> Tensor:
+    return delta_conv.convolve_triton(x, weight, bias, read_segments(segment_table))
+
+
+@torch.library.custom_op("deepspeed_rl::tree_conv_backward", mutates_args=())
+def _convolve_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, segment_table: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the convolution's for the backward pass."""
     segments = read_segments(segment_table)
-    convolved = delta_conv.convolve_triton(qkv, conv_weight, segments)
-    return delta_scan.scan_triton(convolved, g, beta, segments, key_heads, key_dim), convolved
+    return delta_conv.convolve_backward_triton(grad.contiguous(), x, weight, bias, segments)
 
 
-@torch.library.custom_op("deepspeed_rl::gated_delta_backward", mutates_args=())
-def _mix_backward(
-    grad: Tensor,
-    convolved: Tensor,
-    qkv: Tensor,
-    conv_weight: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    segment_table: Tensor,
-    key_heads: int,
-    key_dim: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    segments = read_segments(segment_table)
-    convolved_grad, g_grad, beta_grad = delta_scan.scan_backward_triton(
-        grad.contiguous(), convolved, g, beta, segments, key_heads, key_dim
-    )
-    qkv_grad, weight_grad = delta_conv.convolve_backward_triton(
-        convolved_grad, qkv, conv_weight, segments
-    )
-    return qkv_grad, weight_grad, g_grad, beta_grad
+def _save_conv_inputs(ctx: AutogradContext, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
 
 
-class _MixContext(AutogradContext, Protocol):
-    key_shape: tuple[int, int]
-
-    def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
-
-    def set_materialize_grads(self, value: bool) -> None: ...
-
-
-def _save_inputs(ctx: _MixContext, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, key_heads, key_dim = inputs
-    _, convolved = output
-    ctx.save_for_backward(convolved, *tensors)
-    ctx.key_shape = (key_heads, key_dim)
-    # Autograd would otherwise fill a gradient of that size with zeros.
-    ctx.mark_non_differentiable(convolved)
-    ctx.set_materialize_grads(False)
+def _backpropagate_conv(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, bias, segment_table = ctx.saved_tensors
+    x_grad, parameter_grads = _convolve_backward(grad, x, weight, bias, segment_table)
+    weight_grad = parameter_grads[:-1].T.to(weight.dtype).contiguous()
+    bias_grad = None if bias is None else parameter_grads[-1].to(bias.dtype)
+    return x_grad, weight_grad, bias_grad, None
 
 
-def _backward(ctx: _MixContext, grad: Tensor, _convolved_grad: None) -> tuple[Tensor | None, ...]:
-    return *_mix_backward(grad, *ctx.saved_tensors, *ctx.key_shape), None, None, None
+@_convolve.register_fake
+def _convolve_fake(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
 
 
-@_mix.register_fake
-def _mix_fake(
-    qkv: Tensor,
-    conv_weight: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    segment_table: Tensor,
-    key_heads: int,
-    key_dim: int,
+@_convolve_backward.register_fake
+def _convolve_backward_fake(
+    grad: Tensor, x: Tensor, weight: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
-    return _create_output(qkv, g, key_heads, key_dim), qkv.new_empty(qkv.shape)
+    channels, taps = weight.shape
+    return x.new_empty(x.shape), x.new_empty(taps + 1, channels, dtype=torch.float32)
 
 
-@_mix_backward.register_fake
-def _mix_backward_fake(grad: Tensor, convolved: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in inputs[:4])
-
-
-_mix.register_autograd(_backward, setup_context=_save_inputs)
+_convolve.register_autograd(_backpropagate_conv, setup_context=_save_conv_inputs)
 
 
 @torch.compiler.disable
-def _mix_torch(
-    qkv: Tensor,
-    conv_weight: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    segment_table: Tensor,
-    key_heads: int,
-    key_dim: int,
+def _convolve_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, segment_table: Tensor
 ) -> Tensor:
-    segments = read_segments(segment_table)
-    convolved = checkpoint(
-        delta_conv.convolve_torch,
-        qkv,
-        conv_weight,
-        segments,
-        use_reentrant=False,
-        preserve_rng_state=False,
+    inputs = (x, weight, bias, read_segments(segment_table))
+    return checkpoint(
+        delta_conv.convolve_torch, *inputs, use_reentrant=False, preserve_rng_state=False
     )
-    return scan_torch(convolved, g, beta, segments, key_heads, key_dim)
 
 
-def mix_prefix_tree(
-    qkv: Tensor,
-    conv_weight: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    segment_table: Tensor,
-    key_heads: int,
-    key_dim: int,
+def convolve_prefix_tree(
+    x: Tensor, weight: Tensor, bias: Tensor | None, segment_table: Tensor
 ) -> Tensor:
-    """Runs a training pass, in which a shared prefix is computed once. It is differentiable.
+    """Applies the causal convolution and its SiLU in a training pass. It is differentiable.
 
     Args:
-        qkv: [tokens, channels], with all heads of q, then of k, then of v, not yet convolved.
-        conv_weight: [channels, taps].
+        x: [tokens, channels], as is the result.
+        weight: [channels, taps].
+        bias: [channels], contiguous.
+        segment_table: The layout's `segments`.
+    """
+    if not _uses_triton(x):
+        return _convolve_torch(x, weight, bias, segment_table)
+    return _convolve(x.contiguous(), weight.contiguous(), bias, segment_table)
+
+
+@torch.library.custom_op("deepspeed_rl::tree_scan", mutates_args=())
+def _scan(
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    segment_table: Tensor,
+    key_heads: int,
+    key_dim: int,
+    is_delta: bool,
+) -> Tensor:
+    segments = read_segments(segment_table)
+    return delta_scan.scan_triton(qkv, g, beta, segments, key_heads, key_dim, is_delta)
+
+
+@torch.library.custom_op("deepspeed_rl::tree_scan_backward", mutates_args=())
+def _scan_backward(
+    grad: Tensor,
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    segment_table: Tensor,
+    key_heads: int,
+    key_dim: int,
+    is_delta: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    segments = read_segments(segment_table)
+    return delta_scan.scan_backward_triton(
+        grad.contiguous(), qkv, g, beta, segments, key_heads, key_dim, is_delta
+    )
+
+
+class _ScanContext(AutogradContext, Protocol):
+    options: tuple[int, ...]
+
+
+def _save_scan_inputs(ctx: _ScanContext, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
+
+
+def _backpropagate_scan(ctx: _ScanContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_scan_backward(grad, *ctx.saved_tensors, *ctx.options), None, None, None, None
+
+
+@_scan.register_fake
+def _scan_fake(
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    segment_table: Tensor,
+    key_heads: int,
+    key_dim: int,
+    is_delta: bool,
+) -> Tensor:
+    return _create_output(qkv, g, key_heads, key_dim)
+
+
+@_scan_backward.register_fake
+def _scan_backward_fake(
+    grad: Tensor, qkv: Tensor, g: Tensor, beta: Tensor, *_: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    return qkv.new_empty(qkv.shape), g.new_empty(g.shape), beta.new_empty(beta.shape)
+
+
+_scan.register_autograd(_backpropagate_scan, setup_context=_save_scan_inputs)
+
+
+@torch.compiler.disable
+def _scan_torch(
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    segment_table: Tensor,
+    key_heads: int,
+    key_dim: int,
+    is_delta: bool,
+) -> Tensor:
+    return scan_torch(qkv, g, beta, read_segments(segment_table), key_heads, key_dim, is_delta)
+
+
+def scan_prefix_tree(
+    qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    segment_table: Tensor,
+    key_heads: int,
+    key_dim: int,
+    is_delta: bool,
+) -> Tensor:
+    """Runs the recurrence in a training pass, once for a shared prefix. It is differentiable.
+
+    Args:
+        qkv: [tokens, channels], with all heads of q, then of k, then of v.
         g: The logarithm of the state's decay, [tokens, heads].
         beta: The strength of the update, [tokens, heads].
         segment_table: The layout's `segments`.
         key_heads: The number of heads of q, and of k.
         key_dim: The size of those heads.
+        is_delta: True for the gated delta rule, and False for Mamba-2's recurrence.
 
     Returns:
         The outputs, [tokens, heads, value_dim].
     """
-    inputs = (qkv, conv_weight, g, beta)
-    if not _uses_triton(qkv):
-        return _mix_torch(*inputs, segment_table, key_heads, key_dim)
-    out, _convolved = _mix(*[x.contiguous() for x in inputs], segment_table, key_heads, key_dim)
-    return out
+    scan = _scan if _uses_triton(qkv) else _scan_torch
+    inputs = (qkv.contiguous(), g.contiguous(), beta.contiguous())
+    return scan(*inputs, segment_table, key_heads, key_dim, is_delta)
 
 
 class _PrefillIndices(NamedTuple):
@@ -200,7 +242,7 @@ def mix_prefill(
     conv_states: Tensor,
     states: Tensor,
 ) -> Tensor:
-    """As `mix_prefix_tree`, but each segment continues the states in its slot, and updates them.
+    """Runs the convolution and the gated delta rule from each segment's states, and updates those.
 
     `conv_states` is [slots, taps - 1, channels], and `states` is [slots, heads, key_dim, value_dim]
     in fp32. No two segments may have the same slot.
@@ -217,8 +259,8 @@ def mix_prefill(
     uses_triton = _uses_triton(qkv)
     convolve = delta_conv.convolve_triton if uses_triton else delta_conv.convolve_torch
     scan = delta_scan.scan_triton if uses_triton else scan_torch
-    convolved = convolve(qkv, conv_weight, segments, stored_rows)
-    return scan(convolved, g, beta, segments, key_heads, key_dim, states)
+    convolved = convolve(qkv, conv_weight, None, segments, stored_rows)
+    return scan(convolved, g, beta, segments, key_heads, key_dim, is_delta=True, states=states)
 
 
 @mix_prefill.register_fake

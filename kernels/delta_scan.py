@@ -14,6 +14,9 @@ The first two lines need no state, so all chunks compute them at once. A scan th
 chunks of each node of the prefix tree, with one launch for each level. The backward pass computes
 both again, scans in reverse, and then finds the gradients of all chunks at once.
 
+Without IS_DELTA, the kernels compute Mamba-2's recurrence. There, delta is beta * v, and q and k
+are not normalised.
+
 Products take q and k as they are stored, and their norms scale the results. Each value is written
 by one program, and is read only by later launches.
 """
@@ -75,9 +78,13 @@ def _locate_heads(
 
 
 @triton.jit
-def _invert_norms(x: tl.tensor) -> tl.tensor:
-    x = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(x * x, 1) + 1e-6)
+def _invert_norms(x: tl.tensor, IS_DELTA: tl.constexpr) -> tl.tensor:
+    if IS_DELTA:
+        x = x.to(tl.float32)
+        inverse_norms = tl.rsqrt(tl.sum(x * x, 1) + 1e-6)
+    else:
+        inverse_norms = tl.full([x.shape[0]], 1.0, tl.float32)
+    return inverse_norms
 
 
 @triton.jit
@@ -126,6 +133,7 @@ def _delta_prepare_kernel(
     DV: tl.constexpr,
     DK_TILE: tl.constexpr,
     CHUNK: tl.constexpr,
+    IS_DELTA: tl.constexpr,
 ) -> None:
     """A program has one chunk and one head. It writes what `_load_prepared` reads."""
     chunk = tl.program_id(0).to(tl.int64)
@@ -136,8 +144,8 @@ def _delta_prepare_kernel(
     q_rows, k_rows, _v_rows = _locate_heads(QKV, token, head, HEADS, KEY_HEADS, DK, DV)
     q = _load_rows(q_rows, is_token, tl.arange(0, DK_TILE), DK)
     k = _load_rows(k_rows, is_token, tl.arange(0, DK_TILE), DK)
-    q_scale = _invert_norms(q) * DK**-0.5
-    k_scale = _invert_norms(k)
+    q_scale = _invert_norms(q, IS_DELTA) * (DK**-0.5 if IS_DELTA else 1.0)
+    k_scale = _invert_norms(k, IS_DELTA)
     g = tl.load(G + token * HEADS + head, mask=is_token, other=0.0).to(tl.float32)
     beta = tl.load(BETA + token * HEADS + head, mask=is_token, other=0.0).to(tl.float32)
     from_start, to_end, pair_decay, chunk_decay = _compute_decays(g, CHUNK)
@@ -152,9 +160,10 @@ def _delta_prepare_kernel(
     matrices = MATRICES + ((chunk * HEADS + head) * 2 * CHUNK + index[:, None]) * CHUNK + index
     pair_decay *= k_scale
     tl.store(matrices + CHUNK * CHUNK, _dot(q, tl.trans(k)) * q_scale[:, None] * pair_decay)
-    system = _dot(k, tl.trans(k)) * (beta * k_scale)[:, None] * pair_decay
-    lower = tl.where(index[:, None] > index, system, 0.0)
-    tl.store(matrices, _invert_unit_triangle(lower, CHUNK, PRECISION))
+    if IS_DELTA:
+        system = _dot(k, tl.trans(k)) * (beta * k_scale)[:, None] * pair_decay
+        lower = tl.where(index[:, None] > index, system, 0.0)
+        tl.store(matrices, _invert_unit_triangle(lower, CHUNK, PRECISION))
 
 
 @triton.jit
@@ -209,6 +218,7 @@ def _delta_scan_kernel(
     DV: tl.constexpr,
     DK_TILE: tl.constexpr,
     CHUNK: tl.constexpr,
+    IS_DELTA: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program has one node, one head, and a block of the state's columns. It writes the outputs.
@@ -239,8 +249,11 @@ def _delta_scan_kernel(
         k = _load_rows(k_rows, is_token, tl.arange(0, DK_TILE), DK)
         v = _load_rows(v_rows, is_token, dv, DV).to(tl.float32)
         rounded_state = state.to(k.dtype)
-        error = v - k_from_start * _dot(k, rounded_state)
-        delta = _dot(inverse, (beta * error).to(k.dtype))
+        if IS_DELTA:
+            error = v - k_from_start * _dot(k, rounded_state)
+            delta = _dot(inverse, (beta * error).to(k.dtype))
+        else:
+            delta = beta * v
         if CHUNK_STATES is None:
             q = _load_rows(q_rows, is_token, tl.arange(0, DK_TILE), DK)
             out = q_from_start * _dot(q, rounded_state) + _dot(scores, delta.to(k.dtype))
@@ -272,6 +285,7 @@ def _delta_reverse_scan_kernel(
     DV: tl.constexpr,
     DK_TILE: tl.constexpr,
     CHUNK: tl.constexpr,
+    IS_DELTA: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes its block of the state's gradient from a node's children to its start.
@@ -309,11 +323,14 @@ def _delta_reverse_scan_kernel(
         chunk_grad = CHUNK_STATE_GRADS + chunk_head * DK * DV + state_offsets
         tl.store(chunk_grad, rounded_grad, mask=state_mask)
         delta_grad = k_to_end * _dot(k, rounded_grad) + _dot(tl.trans(scores), grad)
-        write_grad = _dot(tl.trans(inverse), delta_grad.to(k.dtype))
+        write_grad = delta_grad
+        if IS_DELTA:
+            write_grad = _dot(tl.trans(inverse), delta_grad.to(k.dtype))
         _store_rows(WRITE_GRADS + value_rows, is_token, dv, DV, write_grad)
         state_grad *= chunk_decay
         state_grad += _dot(tl.trans(q), (q_from_start * grad.to(tl.float32)).to(k.dtype))
-        state_grad += _dot(tl.trans(k), (-k_from_start * beta * write_grad).to(k.dtype))
+        if IS_DELTA:
+            state_grad += _dot(tl.trans(k), (-k_from_start * beta * write_grad).to(k.dtype))
 
     has_parent = tl.load(fields + 3) >= 0
     if has_parent:
@@ -322,10 +339,14 @@ def _delta_reverse_scan_kernel(
 
 
 @triton.jit
-def _backpropagate_norm(grad: tl.tensor, x: tl.tensor, inverse_norm: tl.tensor) -> tl.tensor:
+def _backpropagate_norm(
+    grad: tl.tensor, x: tl.tensor, inverse_norm: tl.tensor, IS_DELTA: tl.constexpr
+) -> tl.tensor:
     """Returns the gradient of x, from that of x * inverse_norm."""
-    unit = x.to(tl.float32) * inverse_norm[:, None]
-    return (grad - unit * tl.sum(grad * unit, 1)[:, None]) * inverse_norm[:, None]
+    if IS_DELTA:
+        unit = x.to(tl.float32) * inverse_norm[:, None]
+        grad = (grad - unit * tl.sum(grad * unit, 1)[:, None]) * inverse_norm[:, None]
+    return grad
 
 
 @triton.jit
@@ -348,6 +369,7 @@ def _delta_gradient_kernel(
     DV: tl.constexpr,
     DK_TILE: tl.constexpr,
     CHUNK: tl.constexpr,
+    IS_DELTA: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program has one chunk and one head. QKV_GRAD has a q and a k for each value head.
@@ -376,7 +398,8 @@ def _delta_gradient_kernel(
         delta = _load_rows(DELTAS + token_head * DV, is_token, dv, DV)
         write_grad = _load_rows(WRITE_GRADS + token_head * DV, is_token, dv, DV)
         scores_grad += _dot(grad, tl.trans(delta))
-        system_grad += _dot(write_grad, tl.trans(delta))
+        if IS_DELTA:
+            system_grad += _dot(write_grad, tl.trans(delta))
         v = _load_rows(v_rows, is_token, dv, DV)
         beta_grad += tl.sum(write_grad.to(tl.float32) * v.to(tl.float32), 1)
         _store_rows(v_grads, is_token, dv, DV, beta[:, None] * write_grad.to(tl.float32))
@@ -385,20 +408,22 @@ def _delta_gradient_kernel(
     from_start, to_end, pair_decay, chunk_decay = _compute_decays(g, CHUNK)
     q = _load_rows(q_rows, is_token, dk, DK)
     k = _load_rows(k_rows, is_token, dk, DK)
-    q_scale = _invert_norms(q)
-    k_scale = _invert_norms(k)
+    q_scale = _invert_norms(q, IS_DELTA)
+    k_scale = _invert_norms(k, IS_DELTA)
     is_earlier = index[:, None] > index
-    scores_grad *= pair_decay * DK**-0.5
-    system_grad = tl.where(is_earlier, -system_grad * pair_decay, 0.0)
-    pair_grad = system_grad * _dot(k, tl.trans(k)) * k_scale[:, None] * k_scale
-    beta_grad += tl.sum(pair_grad, 1)
-    pair_grad *= beta[:, None]
-    pair_grad += scores_grad * _dot(q, tl.trans(k)) * q_scale[:, None] * k_scale
+    q_factor = DK**-0.5 if IS_DELTA else 1.0
+    scores_grad *= pair_decay * q_factor
+    pair_grad = scores_grad * _dot(q, tl.trans(k)) * q_scale[:, None] * k_scale
+    if IS_DELTA:
+        system_grad = tl.where(is_earlier, -system_grad * pair_decay, 0.0)
+        system_terms = system_grad * _dot(k, tl.trans(k)) * k_scale[:, None] * k_scale
+        beta_grad += tl.sum(system_terms, 1)
+        pair_grad += beta[:, None] * system_terms
+        system_grad *= beta[:, None]
+        k_by_k = ((system_grad + tl.trans(system_grad)) * k_scale).to(k.dtype)
     # The diagonal has no decay. Its terms would cancel, but not their rounding errors.
     pair_grad = tl.where(is_earlier, pair_grad, 0.0)
     log_decay_grad = tl.sum(pair_grad, 1) - tl.sum(pair_grad, 0)
-    system_grad *= beta[:, None]
-    k_by_k = ((system_grad + tl.trans(system_grad)) * k_scale).to(k.dtype)
     q_by_k = (scores_grad * k_scale).to(k.dtype)
     k_by_q = (scores_grad * q_scale[:, None]).to(k.dtype)
 
@@ -409,10 +434,10 @@ def _delta_gradient_kernel(
         grad = _load_rows(GRAD + token_head * DV, is_token, dv, DV)
         state = _load_rows(CHUNK_STATES + state_rows, dk < DK, dv, DV)
         q_grad += _dot(grad, tl.trans(state))
-    q_grad *= (from_start * DK**-0.5)[:, None]
+    q_grad *= (from_start * q_factor)[:, None]
     log_decay_grad += tl.sum(q_grad * q.to(tl.float32), 1) * q_scale
     q_grad += _dot(q_by_k, k)
-    _store_rows(q_grads, is_token, dk, DK, _backpropagate_norm(q_grad, q, q_scale))
+    _store_rows(q_grads, is_token, dk, DK, _backpropagate_norm(q_grad, q, q_scale, IS_DELTA))
 
     # The keys read the state, and write to the next one.
     read_grad = tl.zeros([CHUNK, DK_TILE], tl.float32)
@@ -421,24 +446,27 @@ def _delta_gradient_kernel(
     for first in range(0, DV, BLOCK):
         dv = first + tl.arange(0, BLOCK)
         delta = _load_rows(DELTAS + token_head * DV, is_token, dv, DV)
-        write_grad = _load_rows(WRITE_GRADS + token_head * DV, is_token, dv, DV)
         state = _load_rows(CHUNK_STATES + state_rows, dk < DK, dv, DV)
         state_grad = _load_rows(CHUNK_STATE_GRADS + state_rows, dk < DK, dv, DV)
-        read_grad += _dot(write_grad, tl.trans(state))
+        if IS_DELTA:
+            write_grad = _load_rows(WRITE_GRADS + token_head * DV, is_token, dv, DV)
+            read_grad += _dot(write_grad, tl.trans(state))
         k_grad += _dot(delta, tl.trans(state_grad))
         chunk_decay_grad += tl.sum(state.to(tl.float32) * state_grad.to(tl.float32), 1)
-    read_grad *= -from_start[:, None]
     k_grad *= to_end[:, None]
-    read_sums = tl.sum(read_grad * k.to(tl.float32), 1) * k_scale
     to_end_grad = tl.sum(k_grad * k.to(tl.float32), 1) * k_scale
-    k_grad += beta[:, None] * read_grad
-    k_grad += _dot(k_by_k, k)
+    if IS_DELTA:
+        read_grad *= -from_start[:, None]
+        read_sums = tl.sum(read_grad * k.to(tl.float32), 1) * k_scale
+        beta_grad += read_sums
+        log_decay_grad += beta * read_sums
+        k_grad += beta[:, None] * read_grad
+        k_grad += _dot(k_by_k, k)
     k_grad += _dot(tl.trans(k_by_q), q)
-    _store_rows(k_grads, is_token, dk, DK, _backpropagate_norm(k_grad, k, k_scale))
-    tl.store(BETA_GRAD + token_head, beta_grad + read_sums, mask=is_token)
+    _store_rows(k_grads, is_token, dk, DK, _backpropagate_norm(k_grad, k, k_scale, IS_DELTA))
+    tl.store(BETA_GRAD + token_head, beta_grad, mask=is_token)
 
     # A token's g is part of E from that token on, and of F for the tokens before it.
-    log_decay_grad += beta * read_sums
     g_grad = tl.sum(tl.where(is_earlier, to_end_grad[None, :], log_decay_grad[None, :]), 1)
     g_grad += chunk_decay * tl.sum(chunk_decay_grad, 0)
     tl.store(G_GRAD + token_head, g_grad, mask=is_token)
@@ -515,6 +543,7 @@ class _Launcher:
         segments: Segments,
         key_heads: int,
         key_dim: int,
+        is_delta: bool,
         is_prefill: bool,
     ) -> None:
         heads = g.shape[1]
@@ -524,7 +553,8 @@ class _Launcher:
         self.block = min(tiles.tile_size(value_dim), COLUMNS_PER_PROGRAM)
         self.stages = 2 if card.shared_memory >= PIPELINE_BYTES else 1
         self.state_shape = (heads, key_dim, value_dim)
-        self.sizes = (heads, key_heads, key_dim, value_dim, tiles.tile_size(key_dim), chunk_size)
+        key_tile = tiles.tile_size(key_dim)
+        self.constants = (heads, key_heads, key_dim, value_dim, key_tile, chunk_size, is_delta)
         self.schedule = _make_schedule(segments, is_prefill, chunk_size, qkv.device)
 
         chunks = len(self.schedule.chunk_bounds)
@@ -532,7 +562,7 @@ class _Launcher:
         scales = qkv.new_empty(chunks, heads, SCALE_FIELDS.value, chunk_size, dtype=torch.float32)
         precision = "tf32" if qkv.element_size() == 2 else "ieee"
         _delta_prepare_kernel[chunks, heads](
-            qkv, g, beta, self.schedule.chunk_bounds, matrices, scales, precision, *self.sizes
+            qkv, g, beta, self.schedule.chunk_bounds, matrices, scales, precision, *self.constants
         )
         self._inputs = (qkv, matrices, scales, self.schedule.nodes)
 
@@ -550,13 +580,23 @@ class _Launcher:
     def scan(self, *tensors: Tensor | None) -> None:
         for grid, first_node in self._list_levels():
             _delta_scan_kernel[grid](
-                *self._inputs, *tensors, first_node, *self.sizes, self.block, num_stages=self.stages
+                *self._inputs,
+                *tensors,
+                first_node,
+                *self.constants,
+                self.block,
+                num_stages=self.stages,
             )
 
     def scan_in_reverse(self, *tensors: Tensor) -> None:
         for grid, first_node in reversed(self._list_levels()):
             _delta_reverse_scan_kernel[grid](
-                *self._inputs, *tensors, first_node, *self.sizes, self.block, num_stages=self.stages
+                *self._inputs,
+                *tensors,
+                first_node,
+                *self.constants,
+                self.block,
+                num_stages=self.stages,
             )
 
 
@@ -567,10 +607,13 @@ def scan_triton(
     segments: Segments,
     key_heads: int,
     key_dim: int,
+    is_delta: bool,
     states: Tensor | None = None,
 ) -> Tensor:
     """As `scan_torch`, for contiguous tensors."""
-    launcher = _Launcher(qkv, g, beta, segments, key_heads, key_dim, is_prefill=states is not None)
+    launcher = _Launcher(
+        qkv, g, beta, segments, key_heads, key_dim, is_delta, is_prefill=states is not None
+    )
     heads, _, value_dim = launcher.state_shape
     if states is None:
         states = launcher.create_node_states()
@@ -587,9 +630,10 @@ def scan_backward_triton(
     segments: Segments,
     key_heads: int,
     key_dim: int,
+    is_delta: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of qkv, g and beta. The order of each sum is fixed."""
-    launcher = _Launcher(qkv, g, beta, segments, key_heads, key_dim, is_prefill=False)
+    launcher = _Launcher(qkv, g, beta, segments, key_heads, key_dim, is_delta, is_prefill=False)
     heads, _, value_dim = launcher.state_shape
     chunk_bounds = launcher.schedule.chunk_bounds
     states = launcher.create_node_states()
@@ -618,7 +662,7 @@ def scan_backward_triton(
         qkv_grad,
         g_grad,
         beta_grad,
-        *launcher.sizes,
+        *launcher.constants,
         launcher.block,
         num_warps=8,
         num_stages=launcher.stages,

@@ -36,7 +36,7 @@ _COSTS = {
     "experts": f"experts run one after the other in PyTorch, {_WITHOUT_GRAPHS}",
     "gated_delta_step": f"PyTorch updates the recurrent states, {_WITHOUT_GRAPHS}",
     "gated_delta_chunks": (
-        "prefill and training run gated delta layers in PyTorch, several times more slowly"
+        "PyTorch runs the chunks of gated delta and Mamba-2 layers, several times more slowly"
     ),
     "fused_projections": "linear layers decode one by one, which is a little slower",
     "cpu_linear": "PyTorch's linear layers run, which are slower on this CPU",

@@ -160,7 +160,9 @@ def test_a_bf16_run_resumes_with_its_graphs(project, tmp_path, stage):
 
 
 @pytest.mark.parametrize("is_bf16", [False, True])
-@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "lfm2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "kind", ["qwen3_5_moe_text", "granitemoehybrid", "lfm2", "gpt_oss", "deepseek_v3"]
+)
 def test_todays_layers_train(config, tmp_path, kind, is_bf16, caplog):
     config["rl"] |= {
         "model": architectures.save(kind, architectures.RECENT[kind], tmp_path / "model"),

@@ -78,22 +78,28 @@ def _count_level_tokens(arguments: Arguments) -> int:
 def _delta_prepare(arguments: Arguments) -> int:
     tokens = len(arguments["QKV"])
     chunk = arguments["CHUNK"]
+    is_delta = arguments["IS_DELTA"]
     inverse = 2 * tokens * arguments["HEADS"] * 2 * (int(math.log2(chunk)) - 1) * chunk**2
-    return inverse + _delta_products(arguments, tokens, state=0, keys=2, values=0)
+    pairs = _delta_products(arguments, tokens, state=0, keys=1 + is_delta, values=0)
+    return pairs + is_delta * inverse
 
 
 def _delta_scan(arguments: Arguments) -> int:
-    has_output = arguments["CHUNK_STATES"] is None
+    reads = arguments["IS_DELTA"] + (arguments["CHUNK_STATES"] is None)
     tokens = _count_level_tokens(arguments)
-    return _delta_products(arguments, tokens, state=2 + has_output, keys=0, values=1 + has_output)
+    return _delta_products(arguments, tokens, state=1 + reads, keys=0, values=reads)
 
 
 def _delta_reverse_scan(arguments: Arguments) -> int:
-    return _delta_products(arguments, _count_level_tokens(arguments), state=3, keys=0, values=2)
+    reads = 1 + arguments["IS_DELTA"]
+    tokens = _count_level_tokens(arguments)
+    return _delta_products(arguments, tokens, state=1 + reads, keys=0, values=reads)
 
 
 def _delta_gradient(arguments: Arguments) -> int:
-    return _delta_products(arguments, len(arguments["QKV"]), state=3, keys=5, values=2)
+    reads = 1 + arguments["IS_DELTA"]
+    tokens = len(arguments["QKV"])
+    return _delta_products(arguments, tokens, state=1 + reads, keys=1 + 2 * reads, values=reads)
 
 
 # A Triton kernel that calls `tl.dot` and is missing here is named below the table.

@@ -40,7 +40,7 @@ class FastPaths:
     experts: bool = setting(True, "All experts of a layer run as one grouped Triton product.")
     gated_delta_step: bool = setting(True, "Decoding updates gated delta states with a kernel.")
     gated_delta_chunks: bool = setting(
-        True, "Prefill and training run gated delta layers with Triton kernels."
+        True, "Triton kernels train gated delta and Mamba-2 layers, and prefill the former."
     )
     fused_projections: bool = setting(
         True, "Decoding runs linear layers with the same input as one product."

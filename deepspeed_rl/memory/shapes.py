@@ -49,6 +49,11 @@ class ModelShapes(NamedTuple):
 
         sizes = []
         for mixer in self.spec.mixers.values():
+            if mixer.is_mamba2 and has_delta_kernels:
+                (heads, value_dim, key_dim), _ = mixer.states[RECURRENT]
+                scan_bytes = delta_scan.count_token_bytes((heads, key_dim, value_dim), number_bytes)
+                # Each head has gradients of its own for the keys and queries that all share.
+                sizes.append(tokens * (scan_bytes + 2 * heads * key_dim * number_bytes))
             if not mixer.gated_delta_states:
                 state = sum(torch.Size(shape).numel() for shape, _ in mixer.states.values())
                 sizes.append(min(tokens, ssm.MAX_BATCH_TOKENS) * state * FP32)
@@ -115,7 +120,7 @@ def _count_activations(model: PreTrainedModel, layer: LayerSpec, width: int) -> 
     normalized = 0
     for name, block in module.named_children():
         mixer = layer.mixers.get(f"{layer.name}.{name}")
-        if mixer and not mixer.gated_delta_states:  # it is computed again from its input
+        if mixer and not mixer.trains_on_prefix_tree:  # it is computed again from its input
             continue
         written, read = _count_inner_sides(block, width)
         inner += written + read

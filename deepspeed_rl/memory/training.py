@@ -126,7 +126,7 @@ class UpdateMemory:
         # Each row starts from recurrent states.
         states = batch.rows * self._model.cache_bytes(self._size)[1]
         mixers = self._model.mixers.values()
-        if self._has_delta_kernels and any(each.gated_delta_states for each in mixers):
+        if self._has_delta_kernels and any(each.trains_on_prefix_tree for each in mixers):
             # The kernels hold those of one layer at a time.
             states = STATES_PER_ROW * states // len(mixers)
         return batch.tokens * self._kept_bytes + states, batch.tokens * self._working_bytes + mixer

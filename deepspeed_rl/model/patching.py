@@ -49,12 +49,15 @@ def _patch_mixers(replica: PreTrainedModel, spec: ModelSpec, context: ForwardCon
     if not spec.mixers:
         return
     from deepspeed_rl.model.layers.gated_delta import patch_gated_delta
+    from deepspeed_rl.model.layers.mamba2 import patch_mamba2
     from deepspeed_rl.model.layers.ssm import patch_mixer
 
     for name, mixer in spec.mixers.items():
         module = replica.get_submodule(name)
         if mixer.gated_delta_states:
             patch_gated_delta(module, mixer, context)
+        elif mixer.is_mamba2:
+            patch_mamba2(module, mixer, context)
         else:
             patch_mixer(module, mixer, context)
 

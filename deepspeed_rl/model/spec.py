@@ -58,6 +58,13 @@ class Mixer(NamedTuple):
     ignores_state_in_prefill: bool = False
     # The states of the gated delta kernels, if it runs on them.
     gated_delta_states: StateShapes | None = None
+    # True if it trains on those kernels as a Mamba-2 mixer, but decodes with its own code.
+    is_mamba2: bool = False
+
+    @property
+    def trains_on_prefix_tree(self) -> bool:
+        """False if training runs its own code, which repeats a shared prefix."""
+        return self.is_mamba2 or self.gated_delta_states is not None
 
     @property
     def cached_states(self) -> StateShapes:

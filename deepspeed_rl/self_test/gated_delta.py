@@ -1,4 +1,4 @@
-"""Probes of the kernels for gated delta layers."""
+"""Probes of the kernels for gated delta and Mamba-2 layers."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from deepspeed_rl.kernels.delta_chunks import CHUNK_SIZE
-from deepspeed_rl.kernels.delta_mixer import mix_prefill, mix_prefix_tree
+from deepspeed_rl.kernels.delta_mixer import convolve_prefix_tree, mix_prefill, scan_prefix_tree
 from deepspeed_rl.kernels.delta_step import delta_step
 from deepspeed_rl.self_test.probe import Inputs, Probe
 
@@ -20,6 +20,7 @@ class GatedDeltaShape(NamedTuple):
     key_dim: int
     value_dim: int
     taps: int
+    is_delta: bool = True  # False for Mamba-2
 
 
 def _draw_tokens(inputs: Inputs, shape: GatedDeltaShape, tokens: int) -> list[Tensor]:
@@ -50,17 +51,25 @@ def _run_chunks(inputs: Inputs, shape: GatedDeltaShape, with_gradients: bool) ->
     q, k, v, g, beta = _draw_tokens(inputs, shape, offsets[-1])
     qkv = torch.cat([x.flatten(1) for x in (q, k, v)], 1)
     conv_weight = inputs.cast(0.5 * inputs.draw(qkv.shape[1], shape.taps))
-    leaves = (qkv, conv_weight, g, beta)
+    leaves = [qkv, conv_weight, g, beta]
     key_shape = (shape.key_heads, shape.key_dim)
 
-    conv_states = inputs.normal(4, shape.taps - 1, qkv.shape[1])
-    states = _draw_states(inputs, shape, 4)
-    slots = torch.tensor([offsets, [3, 1, 2, -1]], device="cpu")
-    prefilled = mix_prefill(*leaves, slots, *key_shape, conv_states, states)
+    results = []
+    bias = None
+    if shape.is_delta:
+        caches = [inputs.normal(4, shape.taps - 1, qkv.shape[1]), _draw_states(inputs, shape, 4)]
+        slots = torch.tensor([offsets, [3, 1, 2, -1]], device="cpu")
+        results = [mix_prefill(*leaves, slots, *key_shape, *caches), *caches]
+    else:
+        bias = inputs.normal(qkv.shape[1])
+        leaves.append(bias)
 
-    tree = torch.tensor([offsets, [-1, CHUNK_SIZE + 2, CHUNK_SIZE + 2, -1]], device="cpu")
-    trained = inputs.run(lambda: mix_prefix_tree(*leaves, tree, *key_shape), leaves, with_gradients)
-    return [prefilled, conv_states, states, *trained]
+    def run_tree() -> Tensor:
+        tree = torch.tensor([offsets, [-1, CHUNK_SIZE + 2, CHUNK_SIZE + 2, -1]], device="cpu")
+        convolved = convolve_prefix_tree(qkv, conv_weight, bias, tree)
+        return scan_prefix_tree(convolved, g, beta, tree, *key_shape, shape.is_delta)
+
+    return results + inputs.run(run_tree, leaves, with_gradients)
 
 
 def create_step_probe(shape: GatedDeltaShape, dtype: torch.dtype) -> Probe:

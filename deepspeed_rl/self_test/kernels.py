@@ -16,7 +16,7 @@ from deepspeed_rl.kernels import cpu_attention, native
 from deepspeed_rl.kernels.logprobs import LogitTransform, can_run_native
 from deepspeed_rl.kernels.packed_attention import flash_can_run
 from deepspeed_rl.model.forward import get_logit_transform
-from deepspeed_rl.model.spec import RECURRENT, AttentionShape, ModelSpec
+from deepspeed_rl.model.spec import CONV, RECURRENT, AttentionShape, ModelSpec
 from deepspeed_rl.model.structure import list_expert_shapes
 from deepspeed_rl.self_test.attention import (
     run_decode_attention,
@@ -40,14 +40,19 @@ def _list_attention_shapes(spec: ModelSpec) -> list[AttentionShape]:
 def _list_gated_delta_shapes(model: PreTrainedModel, spec: ModelSpec) -> set[GatedDeltaShape]:
     shapes = set()
     for name, mixer in spec.mixers.items():
-        if not mixer.gated_delta_states:
+        if not mixer.trains_on_prefix_tree:
             continue
         from deepspeed_rl.self_test.gated_delta import GatedDeltaShape
 
         module = model.get_submodule(name)
-        key_heads = module.key_dim // module.head_k_dim
-        state_shape, _dtype = mixer.gated_delta_states[RECURRENT]
-        shapes.add(GatedDeltaShape(key_heads, *state_shape, *module.conv1d.kernel_size))
+        (_channels, taps), _dtype = mixer.states[CONV]
+        if mixer.gated_delta_states:
+            key_heads = module.key_dim // module.head_k_dim
+            (heads, key_dim, value_dim), _dtype = mixer.gated_delta_states[RECURRENT]
+        else:
+            key_heads = module.n_groups
+            (heads, value_dim, key_dim), _dtype = mixer.states[RECURRENT]
+        shapes.add(GatedDeltaShape(key_heads, heads, key_dim, value_dim, taps, not mixer.is_mamba2))
     return shapes
 
 
@@ -94,7 +99,10 @@ def list_packed_probes(
     for delta_shape in _list_gated_delta_shapes(model, spec):
         from deepspeed_rl.self_test.gated_delta import create_chunk_probe
 
-        yield create_chunk_probe(delta_shape, model.dtype, with_gradients)
+        # In an fp16 model, Mamba-2's recurrence runs in fp32.
+        is_widened = model.dtype == torch.float16 and not delta_shape.is_delta
+        dtype = torch.float32 if is_widened else model.dtype
+        yield create_chunk_probe(delta_shape, dtype, with_gradients)
 
 
 def list_logprob_probes(
@@ -140,7 +148,8 @@ def _list_generation_probes(model: PreTrainedModel, spec: ModelSpec) -> Iterator
     for delta_shape in _list_gated_delta_shapes(model, spec):
         from deepspeed_rl.self_test.gated_delta import create_step_probe
 
-        yield create_step_probe(delta_shape, model.dtype)
+        if delta_shape.is_delta:
+            yield create_step_probe(delta_shape, model.dtype)
 
     if not is_gpu:
         yield Probe("cpu_linear", run_linear, (spec.hidden_size,), model.dtype)

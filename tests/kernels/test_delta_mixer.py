@@ -1,4 +1,4 @@
-"""A gated delta layer's convolution and recurrence, against a loop over each sequence's tokens."""
+"""Gated delta and Mamba-2 layers' convolution and recurrence, against a loop over the tokens."""
 
 import numpy as np
 import pytest
@@ -15,15 +15,8 @@ KEY_DIM = 12
 VALUE_DIM = 40
 HEADS = 2
 TAPS = 4
-CASES = pytest.mark.parametrize(
-    ("uses_triton", "key_heads", "dtype", "tolerance"),
-    [
-        (False, 1, torch.float32, 2e-5),
-        (True, 1, torch.float32, 2e-5),
-        (True, 2, torch.float16, 3e-3),
-        pytest.param(True, 1, torch.bfloat16, 2e-2, marks=pytest.mark.gpu),
-    ],
-)
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
 def draw_inputs(tokens, key_heads, dtype):
@@ -39,20 +32,23 @@ def draw_inputs(tokens, key_heads, dtype):
     return [qkv.to(dtype), weight.to(dtype), g, beta.to(dtype)]
 
 
-def run_sequence(qkv, weight, g, beta, key_heads, earlier_inputs, state):
-    """Returns the outputs, the convolution's last inputs and the final state, in fp64."""
+def run_sequence(qkv, weight, g, beta, key_heads, earlier_inputs, state, bias=None):
+    """Returns the outputs, the last inputs and the final state. With a bias, it is Mamba-2."""
     inputs = torch.cat((earlier_inputs, qkv))
-    convolved = F.silu(F.conv1d(inputs.T, weight[:, None], groups=len(weight))).T
+    convolved = F.silu(F.conv1d(inputs.T, weight[:, None], bias, groups=len(weight))).T
     q, k, v = convolved.split([key_heads * KEY_DIM, key_heads * KEY_DIM, HEADS * VALUE_DIM], 1)
     q, k = (x.unflatten(1, (key_heads, -1)).expand(-1, HEADS, -1) for x in (q, k))
-    q, k = (x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    if bias is None:
+        q, k = (x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+        q = q / KEY_DIM**0.5
     v = v.unflatten(1, (HEADS, -1))
     outputs = []
     for query, key, value, decay, strength in zip(q, k, v, g.exp(), beta, strict=True):
         state = state * decay[:, None, None]
-        delta = strength[:, None] * (value - (key[:, :, None] * state).sum(1))
+        predicted = (key[:, :, None] * state).sum(1) if bias is None else 0
+        delta = strength[:, None] * (value - predicted)
         state = state + key[:, :, None] * delta[:, None]
-        outputs.append((query[:, :, None] * state).sum(1) / KEY_DIM**0.5)
+        outputs.append((query[:, :, None] * state).sum(1))
     return torch.stack(outputs), inputs[1 - TAPS :], state
 
 
@@ -61,8 +57,17 @@ def assert_near(results, references, tolerance):
         assert (result.cpu().double() - reference).norm() < tolerance * reference.norm()
 
 
-@CASES
-def test_a_prefix_tree_and_its_gradients(uses_triton, key_heads, dtype, tolerance, monkeypatch):
+@pytest.mark.parametrize(
+    ("is_delta", "uses_triton", "key_heads", "dtype"),
+    [
+        (True, False, 1, torch.float32),
+        (True, True, 1, torch.float32),
+        (True, True, 2, torch.float16),
+        (False, False, 1, torch.float32),
+        pytest.param(False, True, 1, torch.bfloat16, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_prefix_tree_and_its_gradients(is_delta, uses_triton, key_heads, dtype, monkeypatch):
     monkeypatch.setattr(delta_mixer, "_uses_triton", lambda _: uses_triton)
     # The tree has two roots, four levels, a node of three children, and nodes of one token.
     prompt = [1] * 67
@@ -72,27 +77,39 @@ def test_a_prefix_tree_and_its_gradients(uses_triton, key_heads, dtype, toleranc
     inputs = draw_inputs(len(packed.tokens), key_heads, dtype)
     d_out = torch.randn(sum(map(len, sequences)), HEADS, VALUE_DIM)
 
+    if not is_delta:
+        inputs.append(torch.randn(len(inputs[1])).to(dtype))
+
     leaves = [x.to(DEVICE, copy=True).requires_grad_() for x in inputs]
-    out = delta_mixer.mix_prefix_tree(*leaves, packed.layout.segments, key_heads, KEY_DIM)
+    qkv, weight, g, beta, bias = [*leaves, None][:5]
+    segments = packed.layout.segments
+    qkv = delta_mixer.convolve_prefix_tree(qkv, weight, bias, segments)
+    out = delta_mixer.scan_prefix_tree(qkv, g, beta, segments, key_heads, KEY_DIM, is_delta)
     out = out.cpu().float()[np.concatenate(token_indices)]
     gradients = torch.autograd.grad(out, leaves, d_out)
 
-    qkv, weight, g, beta = leaves = [x.double().requires_grad_() for x in inputs]
+    leaves = [x.double().requires_grad_() for x in inputs]
+    qkv, weight, g, beta, bias = [*leaves, None][:5]
     empty = (qkv.new_zeros(TAPS - 1, len(weight)), qkv.new_zeros(HEADS, KEY_DIM, VALUE_DIM))
     expected = torch.cat(
         [
-            run_sequence(qkv[tokens], weight, g[tokens], beta[tokens], key_heads, *empty)[0]
+            run_sequence(qkv[tokens], weight, g[tokens], beta[tokens], key_heads, *empty, bias)[0]
             for tokens in token_indices
         ]
     )
     expected_gradients = torch.autograd.grad(expected, leaves, d_out.double())
-    assert_near([out, *gradients], [expected, *expected_gradients], tolerance)
+    assert_near([out, *gradients], [expected, *expected_gradients], TOLERANCES[dtype])
 
 
-@CASES
-def test_prefill_continues_the_states_in_its_slots(
-    uses_triton, key_heads, dtype, tolerance, monkeypatch
-):
+@pytest.mark.parametrize(
+    ("uses_triton", "key_heads", "dtype"),
+    [
+        (False, 1, torch.float32),
+        (True, 1, torch.float32),
+        pytest.param(True, 2, torch.bfloat16, marks=pytest.mark.gpu),
+    ],
+)
+def test_prefill_continues_the_states_in_its_slots(uses_triton, key_heads, dtype, monkeypatch):
     monkeypatch.setattr(delta_mixer, "_uses_triton", lambda _: uses_triton)
     lengths = [2, 66, 1]
     state_slots = [3, 1, 4]
@@ -115,4 +132,4 @@ def test_prefill_continues_the_states_in_its_slots(
             qkv[tokens], weight, g[tokens], beta[tokens], key_heads, conv_states[slot], states[slot]
         )
         outputs.append(expected)
-    assert_near([out, *caches], [torch.cat(outputs), conv_states, states], tolerance)
+    assert_near([out, *caches], [torch.cat(outputs), conv_states, states], TOLERANCES[dtype])

@@ -76,7 +76,7 @@ def test_a_gated_delta_layer_compiles_once_for_all_prefix_trees(compiler):
     for tails in [[[4, 5], [4, 6, 7], [8, 8]], [[4]], [[first, 4] for first in range(4, 20)]]:
         policy([make_row(prompt + tail) for tail in tails], META).stacked.sum().backward()
     (graph,) = compiler.graphs
-    assert "gated_delta" in graph.code
+    assert "tree_scan" in graph.code
     assert all(parameter.grad is not None for parameter in policy.parameters())
 
 

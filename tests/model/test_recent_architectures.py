@@ -141,16 +141,17 @@ def test_samples_and_later_turns_continue_from_a_stored_state(kind, captured_gra
     assert any(graph.replays for graph in captured_graphs)
 
 
-def test_gated_delta_computes_a_shared_prompt_once_in_training(monkeypatch):
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "granitemoehybrid"])
+def test_gated_delta_and_mamba2_compute_a_shared_prompt_once_in_training(kind, monkeypatch):
+    policy = tiny.policy(tiny.model(kind, **RECENT[kind]))
     scan_sequences = delta_chunks._scan_sequences
     token_counts = []
 
-    def count_tokens(inputs, states, lengths):
+    def count_tokens(inputs, states, lengths, is_delta):
         token_counts.append(sum(lengths))
-        return scan_sequences(inputs, states, lengths)
+        return scan_sequences(inputs, states, lengths, is_delta)
 
     monkeypatch.setattr(delta_chunks, "_scan_sequences", count_tokens)
-    policy = tiny.policy(tiny.model("qwen3_5_text", **RECENT["qwen3_5_text"]))
     (prompt,) = tiny.prompts(30)
     rows = [Row(np.array([*prompt, first, 4, 5]), np.arange(33) >= 30) for first in range(6, 10)]
     policy(rows, torch.device("cpu"))

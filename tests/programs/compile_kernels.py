@@ -134,15 +134,15 @@ def compile_layers(dtype):
     experts.weight_gradient_triton(x, x, INT64)
 
 
-def compile_gated_delta(dtype):
+def compile_gated_delta(dtype, is_delta=True):
     qkv = torch.zeros(16, 3 * 16 * 128, dtype=dtype)
     conv_weight = torch.zeros(qkv.shape[1], 4, dtype=dtype)
     beta = torch.zeros(16, 16, dtype=dtype)
     segments = Segments(offsets=(0, 16), sources=(-1,))
-    delta_conv.convolve_triton(qkv, conv_weight, segments, stored=qkv)
-    delta_conv.convolve_backward_triton(qkv, qkv, conv_weight, segments)
-    delta_scan.scan_triton(qkv, beta.float(), beta, segments, 16, 128)
-    delta_scan.scan_backward_triton(qkv, qkv, beta.float(), beta, segments, 16, 128)
+    delta_conv.convolve_triton(qkv, conv_weight, None, segments, stored=qkv)
+    delta_conv.convolve_backward_triton(qkv, qkv, conv_weight, conv_weight, segments)
+    delta_scan.scan_triton(qkv, beta.float(), beta, segments, 16, 128, is_delta)
+    delta_scan.scan_backward_triton(qkv, qkv, beta.float(), beta, segments, 16, 128, is_delta)
 
 
 def compile_vocabulary(dtype):
@@ -201,6 +201,8 @@ def main():
             compile_layers(dtype)
             compile_gated_delta(dtype)
             compile_vocabulary(dtype)
+            if arguments.all:
+                compile_gated_delta(dtype, is_delta=False)
     if not arguments.only_attention:
         compile_rewards()
     print(json.dumps(report))

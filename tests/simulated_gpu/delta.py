@@ -15,20 +15,24 @@ def _differentiate(function, grad, tensors, *arguments):
         return pool.submit(run).result()
 
 
-def scan(*arguments):
+def scan(*arguments, **keywords):
     from deepspeed_rl.kernels.delta_chunks import scan_torch
 
-    return scan_torch(*arguments)
+    return scan_torch(*arguments, **keywords)
 
 
 def scan_backward(grad, qkv, g, beta, *arguments):
     return _differentiate(scan, grad, (qkv, g, beta), *arguments)
 
 
-def convolve_backward(grad, x, weight, segments):
+def convolve_backward(grad, x, weight, bias, segments):
     from deepspeed_rl.kernels.delta_conv import convolve_torch
 
-    return _differentiate(convolve_torch, grad, (x, weight), segments)
+    if bias is None:
+        bias = weight.new_zeros(len(weight))
+    tensors = (x, weight.float(), bias.float())
+    x_grad, weight_grad, bias_grad = _differentiate(convolve_torch, grad, tensors, segments)
+    return x_grad, torch.cat((weight_grad.T, bias_grad[None]))
 
 
 REFERENCES = {

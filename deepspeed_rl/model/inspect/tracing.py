@@ -265,13 +265,16 @@ def _find_mixers(replica: PreTrainedModel, tracer: _Tracer) -> dict[str, Mixer]:
         if name in ancestors or name in tracer.attention:
             continue
         from deepspeed_rl.model.layers.gated_delta import find_gated_delta_states
+        from deepspeed_rl.model.layers.mamba2 import is_mamba2
         from deepspeed_rl.model.layers.ssm import describe_mixer
 
         module = replica.get_submodule(name)
         mixer = describe_mixer(module, hidden_states)
         if mixer:
-            gated_delta_states = find_gated_delta_states(module, mixer.states)
-            mixers[name] = mixer._replace(gated_delta_states=gated_delta_states)
+            mixers[name] = mixer._replace(
+                gated_delta_states=find_gated_delta_states(module, mixer.states),
+                is_mamba2=is_mamba2(module, mixer.states),
+            )
     return mixers
 
 

@@ -60,7 +60,7 @@ def verify_model(model: PreTrainedModel) -> ModelSpec:
         _compare_with_plain_forward(model, spec)
 
     reason = _run_check(trace_and_compare)
-    if reason and any(mixer.gated_delta_states for mixer in spec.mixers.values()):
+    if reason and any(mixer.trains_on_prefix_tree for mixer in spec.mixers.values()):
         gated_delta_reason = reason
         _turn_off_gated_delta(spec)
         reason = _run_check(lambda: _compare_with_plain_forward(model, spec))
@@ -249,7 +249,7 @@ def _check_head_and_config(model: PreTrainedModel) -> None:
 def _turn_off_gated_delta(spec: ModelSpec) -> None:
     for layer in spec.layers:
         for name, mixer in layer.mixers.items():
-            layer.mixers[name] = mixer._replace(gated_delta_states=None)
+            layer.mixers[name] = mixer._replace(gated_delta_states=None, is_mamba2=False)
 
 
 def _replicate_with_short_windows(model: PreTrainedModel, attention: str) -> PreTrainedModel:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from deepspeed_rl.kernels.delta_chunks import split_heads
 from deepspeed_rl.kernels.delta_conv import convolve_taps
-from deepspeed_rl.kernels.delta_mixer import mix_prefill, mix_prefix_tree
+from deepspeed_rl.kernels.delta_mixer import convolve_prefix_tree, mix_prefill, scan_prefix_tree
 from deepspeed_rl.kernels.delta_step import delta_step
 from deepspeed_rl.kernels.states import store_states
 from deepspeed_rl.model.forward_context import ForwardContext, replace_forward, set_layer_state
@@ -90,7 +90,8 @@ def _forward_gated_delta(
     # As in the paper, g is the log of the state's decay, and beta is the strength of the update.
     g = -module.A_log.float().exp() * F.softplus(decay.float() + module.dt_bias)
     beta = beta_logits.sigmoid()
-    inputs = (qkv, module.conv1d.weight.squeeze(1), g, beta)
+    conv_weight = module.conv1d.weight.squeeze(1)
+    inputs = (qkv, conv_weight, g, beta)
     key_shape = (module.key_dim // module.head_k_dim, module.head_k_dim)
     caches = module.layer_state.caches
     if isinstance(layout, DecodeLayout):
@@ -99,7 +100,8 @@ def _forward_gated_delta(
     elif layout.slot_mapping is not None:
         out = mix_prefill(*inputs, layout.segments, *key_shape, caches[CONV], caches[RECURRENT])
     else:
-        out = mix_prefix_tree(*inputs, layout.segments, *key_shape)
+        qkv = convolve_prefix_tree(qkv, conv_weight, None, layout.segments)
+        out = scan_prefix_tree(qkv, g, beta, layout.segments, *key_shape, is_delta=True)
     out = module.norm(out.flatten(0, 1), output_gate.reshape(-1, module.head_v_dim))
     return module.out_proj(out.view(1, -1, module.value_dim))
 

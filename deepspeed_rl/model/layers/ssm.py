@@ -142,10 +142,10 @@ def describe_mixer(module: nn.Module, hidden_states: Tensor) -> Mixer | None:
 
 def patch_mixer(module: nn.Module, mixer: Mixer, context: ForwardContext) -> None:
     set_layer_state(module, MixerState(context, mixer))
-    replace_forward(module, _forward_mixer)
+    replace_forward(module, forward_mixer)
 
 
-def _forward_mixer(
+def forward_mixer(
     module: PatchedModule[MixerState], hidden_states: Tensor, *_: object, **__: object
 ) -> Tensor:
     """Maps [1, tokens, hidden_size] to the same shape."""
