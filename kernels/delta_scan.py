@@ -35,6 +35,7 @@ from deepspeed_rl.kernels import tiles
 from deepspeed_rl.kernels.delta_tree import CACHED_PASSES, Segments, build_prefix_tree
 from deepspeed_rl.kernels.padding import upload
 
+TENSOR_CORE_CHUNK = 64
 COLUMNS_PER_PROGRAM = 32
 # A card with less shared memory than this cannot load a chunk while it computes the last one.
 PIPELINE_BYTES = 160 << 10
@@ -520,7 +521,7 @@ def _make_schedule(
 def _choose_chunk_size(element_size: int, card: tiles.Card) -> int:
     """Without tensor cores, a product of large tiles takes too many registers."""
     has_tensor_cores = element_size == 2 and card.capability >= 80
-    return 64 if has_tensor_cores else 16
+    return TENSOR_CORE_CHUNK if has_tensor_cores else tiles.SMALLEST_TILE
 
 
 def count_token_bytes(state_shape: tuple[int, ...], element_size: int) -> int:
@@ -552,6 +553,9 @@ class _Launcher:
         chunk_size = _choose_chunk_size(qkv.element_size(), card)
         self.block = min(tiles.tile_size(value_dim), COLUMNS_PER_PROGRAM)
         self.stages = 2 if card.shared_memory >= PIPELINE_BYTES else 1
+        # Without tensor cores, four warps would run out of registers.
+        warps = 4 if chunk_size == TENSOR_CORE_CHUNK else 8
+        self._options = {"num_warps": warps, "num_stages": self.stages}
         self.state_shape = (heads, key_dim, value_dim)
         key_tile = tiles.tile_size(key_dim)
         self.constants = (heads, key_heads, key_dim, value_dim, key_tile, chunk_size, is_delta)
@@ -585,7 +589,7 @@ class _Launcher:
                 first_node,
                 *self.constants,
                 self.block,
-                num_stages=self.stages,
+                **self._options,
             )
 
     def scan_in_reverse(self, *tensors: Tensor) -> None:
@@ -596,7 +600,7 @@ class _Launcher:
                 first_node,
                 *self.constants,
                 self.block,
-                num_stages=self.stages,
+                **self._options,
             )
 
 

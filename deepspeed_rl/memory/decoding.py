@@ -76,7 +76,7 @@ class DecodeMemory:
     def prefill_bytes(self, tokens: int, has_delta_kernels: bool) -> int:
         """One layer's activations are held at a time."""
         widest = max(layer.eager for layer in self._shapes.activations)
-        mixer = self._shapes.mixer_bytes(tokens, self._size, has_delta_kernels)
+        mixer = self._shapes.mixer_bytes(tokens, self._size, has_delta_kernels, is_prefill=True)
         return tokens * widest * self._size + mixer
 
     def graph_bytes(self, rows: int, config: RolloutConfig) -> int:

@@ -40,7 +40,9 @@ class ModelShapes(NamedTuple):
     def head_weights(self) -> int:
         return self.spec.vocab_size * self.spec.hidden_size
 
-    def mixer_bytes(self, tokens: int, number_bytes: int, has_delta_kernels: bool) -> int:
+    def mixer_bytes(
+        self, tokens: int, number_bytes: int, has_delta_kernels: bool, is_prefill: bool = False
+    ) -> int:
         """Returns the most that a recurrent layer holds at once, in a pass of so many tokens."""
         if not self.spec.mixers:
             return 0
@@ -49,12 +51,12 @@ class ModelShapes(NamedTuple):
 
         sizes = []
         for mixer in self.spec.mixers.values():
-            if mixer.is_mamba2 and has_delta_kernels:
+            if mixer.is_mamba2 and has_delta_kernels and not is_prefill:
                 (heads, value_dim, key_dim), _ = mixer.states[RECURRENT]
                 scan_bytes = delta_scan.count_token_bytes((heads, key_dim, value_dim), number_bytes)
                 # Each head has gradients of its own for the keys and queries that all share.
                 sizes.append(tokens * (scan_bytes + 2 * heads * key_dim * number_bytes))
-            if not mixer.gated_delta_states:
+            elif not mixer.gated_delta_states:
                 state = sum(torch.Size(shape).numel() for shape, _ in mixer.states.values())
                 sizes.append(min(tokens, ssm.MAX_BATCH_TOKENS) * state * FP32)
             elif has_delta_kernels:
