@@ -37,6 +37,7 @@ OPTIONAL_PATHS = (
     "prefill_attention",
     "compiled_prefill",
     "kept_logits",
+    "foreach_gradients",
     "flash_attention",
 )
 SHORTEST_PART = 20  # seconds; with less left, none is begun

@@ -14,6 +14,7 @@ from torch import nn
 from deepspeed_rl.config.deepspeed_part import resolve_deepspeed
 from deepspeed_rl.config.reading import read_config
 from deepspeed_rl.distributed import collectives
+from deepspeed_rl.distributed.zero import get_local_data
 from deepspeed_rl.kernels import accumulate
 from deepspeed_rl.model.policy import Row
 from deepspeed_rl.trainer import gradient_sums
@@ -124,6 +125,17 @@ def test_a_gpu_adds_small_gradients_together(precision, monkeypatch):
     monkeypatch.setattr(accumulate, "LARGE_TENSOR", 2000)
     monkeypatch.setattr(accumulate, "BATCH_ELEMENTS", 2500)
     assert_updates_match(precision)
+
+
+@pytest.mark.gpu
+def test_zero_3_on_one_gpu_keeps_large_weights_gathered():
+    model = tiny.model(num_hidden_layers=1, intermediate_size=4096)
+    learner = make_learner(model, stage=3)
+    learner.update(lambda tokens: score(learner, tokens), [[3, 4, 5]])
+    weight = model.model.layers[0].mlp.up_proj.weight
+    # DeepSpeed's own threshold is 100,000 elements.
+    assert weight.numel() == 4096 * 32
+    assert weight.data_ptr() == get_local_data(weight).data_ptr()
 
 
 def match_in_every_stage():

@@ -140,10 +140,9 @@ def _keep_only_shards_gathered(config: dict[str, Any]) -> None:
     is_quantized = zero_config.get("zero_quantized_nontrainable_weights")
     if not is_alone or offloads(config, "param") or is_quantized:
         return
-    for key in "param_persistence_threshold", "model_persistence_threshold":
-        # DeepSpeed reads each key with and without the prefix.
-        zero_config.pop(key, None)
-        zero_config[f"stage3_{key}"] = sys.maxsize
+    # DeepSpeed reads the key with and without its prefix. The user's own threshold stays.
+    if "param_persistence_threshold" not in zero_config:
+        zero_config.setdefault("stage3_param_persistence_threshold", sys.maxsize)
 
 
 def _undo_empty_step(engine: deepspeed.DeepSpeedEngine) -> None:
