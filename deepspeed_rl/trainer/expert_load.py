@@ -1,5 +1,8 @@
 """For mixture-of-experts models: how a step's actions spread over the experts."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -7,9 +10,12 @@ from torch import Tensor
 from deepspeed_rl.distributed import collectives
 from deepspeed_rl.errors import InputError
 from deepspeed_rl.kernels.padding import upload
-from deepspeed_rl.model.spec import ModelSpec
+from deepspeed_rl.model.spec import ModelSpec, Router
 from deepspeed_rl.monitoring.logs import Metrics
 from deepspeed_rl.trainer.step_data import StepData, build_row
+
+# The device counts about this many choices at a time.
+COUNTED_CHOICES = 2**22
 
 
 class ExpertLoad:
@@ -43,6 +49,24 @@ class ExpertLoad:
         }
 
 
+def _join_routed_experts(data: StepData, routers: list[Router]) -> Iterator[np.ndarray]:
+    """Yields the experts before all actions, as [actions, choices] of several sequences each."""
+    parts = []
+    num_choices = 0
+    for sequence in data.sequences:
+        row = build_row(sequence, routers)
+        if row.routed_experts is None:
+            continue
+        parts.append(row.routed_experts[row.action_mask[1:]])
+        num_choices += parts[-1].size
+        if num_choices >= COUNTED_CHOICES:
+            yield np.concatenate(parts)
+            parts = []
+            num_choices = 0
+    if parts:
+        yield np.concatenate(parts)
+
+
 def measure_expert_load(data: StepData, spec: ModelSpec, balance_coef: float) -> ExpertLoad | None:
     """Counts the experts that the sampler chose. Returns None if it has not recorded them.
 
@@ -65,12 +89,8 @@ def measure_expert_load(data: StepData, spec: ModelSpec, balance_coef: float) ->
     first_experts = num_experts.cumsum(0) - num_experts
     offsets = upload(first_experts.repeat_interleave(top_k), data.device)
     counts = torch.zeros(int(num_experts.sum()), dtype=torch.int64, device=data.device)
-    for sequence in data.sequences:
-        row = build_row(sequence, routers)
-        if row.routed_experts is None:
-            continue
-        routed_experts = upload(row.routed_experts[row.action_mask[1:]], data.device, torch.int16)
-        chosen = (routed_experts + offsets).flatten()
+    for routed_experts in _join_routed_experts(data, routers):
+        chosen = (upload(routed_experts, data.device, torch.int16) + offsets).flatten()
         counts.index_add_(0, chosen, torch.ones_like(chosen))
     dist.all_reduce(counts)
 

@@ -24,6 +24,8 @@ from deepspeed_rl.model.forward_context import (
 from deepspeed_rl.model.layouts import TOKEN_BITS, Ints
 from deepspeed_rl.model.spec import Router
 
+# The statistics of this many routers are computed at once. More would take more memory.
+STACKED_ROUTERS = 8
 _TOP_K_FUNCTIONS = (torch.topk, Tensor.topk)
 # A router turns its logits into scores with one of these.
 _SCORE_FUNCTIONS = (
@@ -203,6 +205,18 @@ def set_replayed_experts(
         state.keeps_statistics = keeps_statistics
 
 
+def _take_routing(state: RouterState, router: Router) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the replayed experts, the preferred ones and the logits, each with a row a token."""
+    replayed = state.replayed_experts
+    preferred = state.preferred_experts
+    logits = state.logits
+    assert replayed is not None and preferred is not None and logits is not None
+    # The state must not keep the autograd graph alive.
+    state.preferred_experts = None
+    state.logits = None
+    return replayed, preferred.view(-1, router.top_k), logits.reshape(-1, router.num_experts)
+
+
 def compute_router_statistics(
     model: PreTrainedModel, routers: Sequence[Router], expert_loads: Sequence[Tensor] | None
 ) -> Tensor:
@@ -218,29 +232,23 @@ def compute_router_statistics(
         [2, tokens]. Row 0 is the fraction of replayed experts that the routers would not have
         chosen. Row 1 is the load-balancing loss, which is 1 under equal loads, and 0 without loads.
     """
-    rerouted_fractions = []
-    balance_losses = []
     states = _get_router_states(model, routers)
-    for index, (router, state) in enumerate(zip(routers, states, strict=True)):
-        replayed = state.replayed_experts
-        preferred = state.preferred_experts
-        logits = state.logits
-        assert replayed is not None and preferred is not None and logits is not None
-        # The state must not keep the autograd graph alive.
-        state.preferred_experts = None
-        state.logits = None
-
-        is_not_preferred = (replayed[:, :, None] != preferred.view(-1, 1, router.top_k)).all(2)
-        is_rerouted = is_not_preferred & (replayed >= 0)
-        rerouted_fractions.append(is_rerouted.float().mean(1))
+    are_alike = len({(router.top_k, router.num_experts) for router in routers}) == 1
+    num_stacked = STACKED_ROUTERS if are_alike else 1
+    statistics = []
+    for start in range(0, len(routers), num_stacked):
+        part = slice(start, start + num_stacked)
+        routings = map(_take_routing, states[part], routers[part])
+        replayed, preferred, logits = map(torch.stack, zip(*routings, strict=True))
+        is_not_preferred = (replayed[..., None] != preferred[:, :, None]).all(3)
+        rerouted = (is_not_preferred & (replayed >= 0)).mean(2, dtype=torch.float32)
         if expert_loads:
-            probabilities = logits.reshape(-1, router.num_experts).float().softmax(1)
-            balance_losses.append((probabilities @ expert_loads[index]) * router.num_experts)
-
-    rerouted = torch.stack(rerouted_fractions).mean(0)
-    if not expert_loads:
-        return torch.stack((rerouted, torch.zeros_like(rerouted)))
-    return torch.stack((rerouted, torch.stack(balance_losses).mean(0)))
+            loads = torch.stack(tuple(expert_loads[part])) * logits.shape[2]
+            balance_losses = torch.bmm(logits.float().softmax(2), loads[..., None])[..., 0]
+        else:
+            balance_losses = torch.zeros_like(rerouted)
+        statistics.append(torch.stack((rerouted, balance_losses)))
+    return torch.cat(statistics, 1).mean(1)
 
 
 def compute_batch_balance_loss(
