@@ -24,7 +24,10 @@ def _grouped_matmul_kernel(
     X: tl.tensor,
     WEIGHT: tl.tensor,
     OFFSETS: tl.tensor,
+    ORDER: tl.tensor,
     OUT: tl.tensor,
+    TOP_K: tl.constexpr,
+    IS_GATED: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr,
@@ -37,18 +40,34 @@ def _grouped_matmul_kernel(
     """A program has one expert, a tile of its output features, and all its rows."""
     n = tl.program_id(0) * N_TILE + tl.arange(0, N_TILE)
     expert = tl.program_id(1)
-    weight_rows = WEIGHT + expert.to(tl.int64) * EXPERT_STRIDE + n * N_STRIDE
+    features = n
+    if IS_GATED:
+        # Each gate gets the column next to its up projection, so one thread holds both.
+        features = n // 2 + n % 2 * (N // 2)
+    weight_rows = WEIGHT + expert.to(tl.int64) * EXPERT_STRIDE + features * N_STRIDE
     end = tl.load(OFFSETS + expert + 1)
     for m_start in range(tl.load(OFFSETS + expert), end, M_TILE):
         m = (m_start + tl.arange(0, M_TILE)).to(tl.int64)
+        x_rows = m
+        if ORDER is not None:
+            x_rows = tl.load(ORDER + m, mask=m < end, other=0) // TOP_K
         acc = tl.zeros([M_TILE, N_TILE], tl.float32)
         for k_start in range(0, K, K_TILE):
             k = k_start + tl.arange(0, K_TILE)
-            x = tl.load(X + m[:, None] * K + k, mask=(m < end)[:, None] & (k < K), other=0.0)
+            x = tl.load(X + x_rows[:, None] * K + k, mask=(m < end)[:, None] & (k < K), other=0.0)
             weight_pointers = weight_rows[None, :] + k[:, None] * K_STRIDE
             weight = tl.load(weight_pointers, mask=(k < K)[:, None] & (n < N), other=0.0)
             acc += tl.dot(x, weight, input_precision="ieee")
-        tl.store(OUT + m[:, None] * N + n, acc, mask=(m < end)[:, None] & (n < N))
+        if IS_GATED:
+            # Training keeps the product in the model's dtype, so it is rounded here too.
+            rounded = acc.to(OUT.dtype.element_ty).to(tl.float32)
+            gate, up = tl.split(tl.reshape(rounded, [M_TILE, N_TILE // 2, 2]))
+            columns = tl.program_id(0) * (N_TILE // 2) + tl.arange(0, N_TILE // 2)
+            is_stored = (m < end)[:, None] & (columns < N // 2)
+            activations = gate * tl.sigmoid(gate) * up
+            tl.store(OUT + m[:, None] * (N // 2) + columns, activations, mask=is_stored)
+        else:
+            tl.store(OUT + m[:, None] * N + n, acc, mask=(m < end)[:, None] & (n < N))
 
 
 @triton.jit
@@ -78,12 +97,38 @@ def _weight_gradient_kernel(
     tl.store(d_weight, acc, mask=(n < N)[:, None] & (k < K))
 
 
-def multiply_triton(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+def _allocate_product(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    order: Tensor | None = None,
+    rows: Tensor | None = None,
+    is_gated: bool = False,
+) -> Tensor:
+    num_rows = x.shape[0] if order is None else order.shape[0]
+    return x.new_empty(num_rows, weight.shape[1] // 2 if is_gated else weight.shape[1])
+
+
+def _gather_tokens(x: Tensor, order: Tensor | None, rows: Tensor | None) -> Tensor:
+    """Returns the input of each row."""
+    if order is None or rows is None:
+        return x
+    return x.index_select(0, order // rows.shape[1])
+
+
+def multiply_triton(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    order: Tensor | None = None,
+    rows: Tensor | None = None,
+    is_gated: bool = False,
+) -> Tensor:
     experts, out_features, in_features = weight.shape
     x = x.contiguous()
-    out = x.new_empty(len(x), out_features)
+    out = _allocate_product(x, weight, offsets, order, rows, is_gated)
     depth = 128 // x.element_size()
-    if len(x) <= MEMORY_BOUND_ROWS * experts:
+    if len(out) <= MEMORY_BOUND_ROWS * experts:
         preferred = Tiles(rows=32, columns=64, depth=2 * depth, stages=3)
         warps = 4
     else:
@@ -96,7 +141,10 @@ def multiply_triton(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
             x,
             weight,
             offsets,
+            order,
             out,
+            TOP_K=1 if rows is None else rows.shape[1],
+            IS_GATED=is_gated,
             N=out_features,
             K=in_features,
             EXPERT_STRIDE=weight.stride(0),
@@ -113,15 +161,27 @@ def multiply_triton(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     return out
 
 
-def multiply_torch(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+def multiply_torch(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    order: Tensor | None = None,
+    rows: Tensor | None = None,
+    is_gated: bool = False,
+) -> Tensor:
     apply_linear = linear if x.is_cpu else F.linear
-    *rows_by_expert, unused_rows = x.tensor_split(offsets[1:].tolist())
+    x = _gather_tokens(x, order, rows)
+    *inputs_by_expert, unused_rows = x.tensor_split(offsets[1:].tolist())
     outputs = []
-    for rows, expert_weight in zip(rows_by_expert, weight, strict=True):
-        if len(rows):
-            outputs.append(apply_linear(rows, expert_weight, None))
+    for inputs, expert_weight in zip(inputs_by_expert, weight, strict=True):
+        if len(inputs):
+            outputs.append(apply_linear(inputs, expert_weight, None))
     outputs.append(x.new_empty(len(unused_rows), weight.shape[1]))
-    return torch.cat(outputs)
+    out = torch.cat(outputs)
+    if not is_gated:
+        return out
+    gate, up = out.chunk(2, 1)
+    return F.silu(gate) * up
 
 
 def weight_gradient_triton(d_out: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
@@ -168,20 +228,28 @@ def uses_triton(x: Tensor) -> bool:
 
 
 @torch.library.custom_op("deepspeed_rl::expert_product", mutates_args=())
-def expert_product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    """Multiplies each row by the weight of its expert. It is differentiable.
+def expert_product(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    order: Tensor | None = None,
+    rows: Tensor | None = None,
+    is_gated: bool = False,
+) -> Tensor:
+    """Multiplies each row by the weight of its expert. It is differentiable, unless it is gated.
 
     Args:
-        x: [rows, in_features], sorted by expert.
+        x: [rows, in_features], sorted by expert. With `order`, it is [tokens, in_features].
         weight: [experts, out_features, in_features], with any strides.
         offsets: [experts + 1]. Expert e has the rows from `offsets[e]` up to `offsets[e + 1]`.
+        order, rows: Those of `SortedChoices`. With both, each row reads its token in place.
+        is_gated: If True, the result is the SiLU of the product's first half times its second.
 
     Returns:
-        [rows, out_features]. The rows after the last offset are undefined.
+        [rows, out_features], or half as wide if gated. Rows after the last offset are undefined.
     """
-    if uses_triton(x):
-        return multiply_triton(x, weight, offsets)
-    return multiply_torch(x, weight, offsets)
+    multiply = multiply_triton if uses_triton(x) else multiply_torch
+    return multiply(x, weight, offsets, order, rows, is_gated)
 
 
 @torch.library.custom_op("deepspeed_rl::expert_gradient", mutates_args=())
@@ -191,9 +259,7 @@ def _weight_gradient(d_out: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
     return weight_gradient_torch(d_out, x, offsets)
 
 
-@expert_product.register_fake
-def _expert_product_fake(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[1])
+expert_product.register_fake(_allocate_product)
 
 
 @_weight_gradient.register_fake
@@ -202,18 +268,23 @@ def _weight_gradient_fake(d_out: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _save_inputs(ctx: AutogradContext, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+    *tensors, is_gated = inputs
+    assert not is_gated, "a gated product has no gradient"
+    ctx.save_for_backward(*tensors)
 
 
 def _backward(ctx: AutogradContext, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, offsets = ctx.saved_tensors
+    x, weight, offsets, order, rows = ctx.saved_tensors
     d_x = None
     d_weight = None
     if ctx.needs_input_grad[0]:
         d_x = expert_product(d_out, weight.mT, offsets)
+        if rows is not None:
+            # Unlike atomic additions, this sums a token's rows in the same order in every run.
+            d_x = d_x.index_select(0, rows.flatten()).unflatten(0, rows.shape).sum(1)
     if ctx.needs_input_grad[1]:
-        d_weight = _weight_gradient(d_out, x, offsets)
-    return d_x, d_weight, None
+        d_weight = _weight_gradient(d_out, _gather_tokens(x, order, rows), offsets)
+    return d_x, d_weight, None, None, None, None
 
 
 expert_product.register_autograd(_backward, setup_context=_save_inputs)

@@ -41,3 +41,20 @@ def gather_rows(x: Tensor, indices: Tensor) -> Tensor:
         # Unlike `x[indices]`, this has a deterministic backward pass on a CPU.
         return x.index_select(0, indices)
     return _GatherRows.apply(x, indices)
+
+
+class _PermuteRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: AutogradContext, x: Tensor, indices: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return x.index_select(0, indices)
+
+    @staticmethod
+    def backward(ctx: AutogradContext, d_out: Tensor) -> tuple[Tensor, None, None]:
+        (inverse,) = ctx.saved_tensors
+        return d_out.index_select(0, inverse), None, None
+
+
+def permute_rows(x: Tensor, indices: Tensor, inverse: Tensor) -> Tensor:
+    """Returns `x[indices]` for a permutation. Its backward pass only gathers, and adds nothing."""
+    return _PermuteRows.apply(x, indices, inverse)

@@ -563,3 +563,8 @@ def sample(
     if logits.is_cuda and active_paths().sampler:
         return sample_triton(logits, seed, position, temperature, top_k, top_p, banned, min_p)
     return sample_torch(logits, seed, position, temperature, top_k, top_p, banned, min_p)
+
+
+@sample.register_fake
+def _sample_fake(logits: Tensor, seed: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return seed.new_empty(seed.shape), logits.new_empty(seed.shape, dtype=torch.float32)

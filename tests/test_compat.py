@@ -83,7 +83,9 @@ def test_torch_compiler_settings():
     assert not torch_compat.is_dynamo_disabled()
     with torch._dynamo.config.patch(disable=True):
         assert torch_compat.is_dynamo_disabled()
-    assert torch_compat.inductor_has_mix_order_reduction()
+    assert torch_compat.inductor_has_option("triton.mix_order_reduction")
+    assert torch_compat.inductor_has_option("triton.decompose_sort_ops")
+    assert not torch_compat.inductor_has_option("triton.no_such_option")
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +110,7 @@ def test_transformers_experts(moe_model):
     experts = moe_model.model.layers[0].mlp.experts
     gated = transformers_compat.apply_expert_gate(experts, torch.tensor([[1.0, 3.0]]))
     assert gated.item() == pytest.approx(3 * torch.sigmoid(torch.tensor(1.0)).item())
+    assert transformers_compat.has_silu_gate(experts)
     source = inspect.getsource(transformers.integrations.moe)
     assert "self._apply_post_expert_norm(proj_out, expert_ids)" in source
 

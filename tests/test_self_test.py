@@ -202,6 +202,35 @@ def test_broken_kernels_are_replaced(config, train, monkeypatch, caplog, case, f
     assert active_paths() == FastPaths()
 
 
+def swaps_last_rows(sort):
+    def call(*args):
+        experts, rows, order, offsets = sort(*args)
+        # Only the large batch is wrong, where the error is tiny beside the indices.
+        if len(order) > 100:
+            order[-2:] = order[-2:].flip(0)
+        return [experts, rows, order, offsets]
+
+    return call
+
+
+def wrong_if_gated(multiply):
+    return lambda *args: multiply(*args) * (1.1 if args[-1] else 1.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("target", "fault"),
+    [("expert_sort.sort_triton", swaps_last_rows), ("experts.multiply_triton", wrong_if_gated)],
+)
+def test_the_experts_probes_find_a_wrong_order_and_a_wrong_gate(monkeypatch, caplog, target, fault):
+    model = tiny.model("qwen3_moe", **architectures.RECENT["qwen3_moe"]).to(tiny.DEVICE)
+    break_kernel(monkeypatch, "experts", target, fault)
+    rollout = build_rollout(RolloutConfig(compile=False), model)
+    batch = rollout.generate(tiny.request(tiny.prompts(3)), SamplingConfig(2))
+    assert_warnings(caplog, experts="its results differ from PyTorch's")
+    tiny.assert_plain_logprobs(model, batch)
+
+
 def assert_bf16_run_matches(config, history, tolerance):
     (metrics,) = history
     _, [(_loss, expected_grad_norm)] = plain_grpo.replay(config)

@@ -110,7 +110,7 @@ TRITON_FORMULAS: dict[str, Callable[[Arguments], int]] = {
     "_delta_scan_kernel": _delta_scan,
     "_delta_reverse_scan_kernel": _delta_reverse_scan,
     "_delta_gradient_kernel": _delta_gradient,
-    "_grouped_matmul_kernel": _rows_times_matrix("X"),
+    "_grouped_matmul_kernel": _rows_times_matrix("OUT"),
     "_weight_gradient_kernel": _rows_times_matrix("X"),
     # These are the last two under their names in commit 1555cde.
     "_multiply": _rows_times_matrix("X"),

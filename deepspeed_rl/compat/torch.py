@@ -112,8 +112,8 @@ def patch_duck_shapes_off() -> AbstractContextManager[None]:
     return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
 
 
-def inductor_has_mix_order_reduction() -> bool:
-    """Returns True if `torch.compile` knows the option "triton.mix_order_reduction"."""
-    from torch._inductor import config
+def inductor_has_option(name: str) -> bool:
+    """Returns True if `torch.compile` knows an option, such as "triton.mix_order_reduction"."""
+    from torch._inductor import list_options
 
-    return hasattr(config.triton, "mix_order_reduction")
+    return name in list_options()

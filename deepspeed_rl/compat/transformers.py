@@ -64,6 +64,15 @@ def apply_expert_gate(experts: nn.Module, gate_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_up)  # type: ignore[operator]
 
 
+def has_silu_gate(experts: nn.Module) -> bool:
+    """True if `apply_expert_gate` is exactly the SiLU of the first half times the second."""
+    from transformers.activations import SiLUActivation
+    from transformers.integrations.moe import _default_apply_gate
+
+    is_default = getattr(experts._apply_gate, "__func__", None) is _default_apply_gate
+    return is_default and type(getattr(experts, "act_fn", None)) in (nn.SiLU, SiLUActivation)
+
+
 def apply_post_expert_norm(experts: nn.Module, outputs: Tensor, expert_ids: Tensor) -> Tensor:
     """Normalizes each row of `outputs` as its expert does, if `has_post_expert_norm` is set."""
     return experts._apply_post_expert_norm(outputs, expert_ids)  # type: ignore[operator]

@@ -140,8 +140,8 @@ def _count_inner_sides(block: nn.Module, width: int) -> tuple[int, int]:
     """Returns the elements per token that the block's matmuls write, and its last ones read."""
     top_k = max(vars(module).get("top_k") or 1 for module in block.modules())
     experts = find_fused_experts(block)
-    written = len(experts) * top_k * width  # each chosen expert gets a copy of the token
-    read = len(experts) * top_k * width  # and its result is weighted
+    written = 0
+    read = len(experts) * top_k * width  # each chosen expert's result is weighted
     matrices = [
         (name, zero.get_full_shape(p))
         for name, p in block.named_parameters()

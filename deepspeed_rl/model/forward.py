@@ -2,8 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from deepspeed_rl.compat.torch import (
-    inductor_has_mix_order_reduction,
+    inductor_has_option,
     patch_duck_shapes_off,
     patch_recompile_limit,
 )
@@ -37,12 +37,19 @@ def _get_compiler_patches(
     return patch_duck_shapes_off(), patch_recompile_limit(recompile_limit)
 
 
+@contextmanager
+def compiler_settings() -> Iterator[None]:
+    """Compiled functions run in this context, so that one graph serves all sizes."""
+    no_duck_shapes, recompile_limit = _get_compiler_patches(threading.get_ident(), LAYER_VARIANTS)
+    with no_duck_shapes, recompile_limit:
+        yield
+
+
 def compute_hidden_states(model: PreTrainedModel, packed: PackedInputs) -> Tensor:
     """Runs a patched model without its head, and returns [tokens, hidden_size]."""
     get_forward_context(model).layout = packed.layout
-    no_duck_shapes, recompile_limit = _get_compiler_patches(threading.get_ident(), LAYER_VARIANTS)
     inputs: dict[str, Any]
-    with no_duck_shapes, recompile_limit:
+    with compiler_settings():
         if packed.image_features is None:
             decoder = model.base_model
             inputs = {"input_ids": packed.tokens[None], "position_ids": packed.positions[None]}
@@ -100,11 +107,22 @@ def use_fp32_head(model: PreTrainedModel) -> None:
         raise InputError("fp32_head needs a model whose head is a plain linear layer. Turn it off.")
 
 
-def _get_compile_arguments() -> dict[str, Any]:
-    if torch.cuda.is_available() and inductor_has_mix_order_reduction():
-        # These reductions guard on the number of tokens, so a short micro-batch would recompile.
-        return {"options": {"triton.mix_order_reduction": False}}
-    return {}
+@functools.cache
+def _choose_compiler_options(has_experts: bool) -> dict[str, Any]:
+    # These reductions guard on the number of tokens, so a short micro-batch would recompile.
+    options = {"triton.mix_order_reduction": False}
+    if has_experts:
+        # A router's top-k then joins the kernel that computes its scores.
+        options["triton.decompose_sort_ops"] = True
+    return {name: value for name, value in options.items() if inductor_has_option(name)}
+
+
+def _compile_module(module: nn.Module) -> None:
+    arguments: dict[str, Any] = {}
+    if torch.cuda.is_available():
+        arguments["options"] = _choose_compiler_options(bool(find_fused_experts(module)))
+    compiled = torch.compile(module.forward, dynamic=True, **arguments)
+    module.forward = wrap_with_alignment(module, compiled)
 
 
 def compile_layers(model: PreTrainedModel) -> list[nn.Module]:
@@ -115,9 +133,15 @@ def compile_layers(model: PreTrainedModel) -> list[nn.Module]:
     """
     layers = [layer for layer in find_decoder_layers(model.get_decoder()) if _can_compile(layer)]
     for layer in layers:
-        compiled = torch.compile(layer.forward, dynamic=True, **_get_compile_arguments())
-        layer.forward = wrap_with_alignment(layer, compiled)
+        _compile_module(layer)
     return layers
+
+
+def compile_norms_and_rotary(model: PreTrainedModel) -> None:
+    """Compiles the modules around the decoder layers that would each launch many tiny kernels."""
+    for module in model.get_decoder().children():
+        if type(module).__name__.endswith(("RMSNorm", "RotaryEmbedding")):
+            _compile_module(module)
 
 
 def _can_compile(layer: nn.Module) -> bool:

@@ -21,6 +21,7 @@ class FusedExperts(nn.Module):
     has_gate: bool
     has_bias: bool
     is_transposed: bool
+    gate_up_proj: Tensor  # Only if it has a gate.
     down_proj: Tensor
     act_fn: Callable[[Tensor], Tensor]
 
@@ -70,8 +71,12 @@ def find_fused_experts(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def list_expert_shapes(model: nn.Module) -> list[tuple[int, int, bool]]:
-    """Returns (out features, in features, is stored transposed) of each distinct expert matrix."""
+def list_expert_shapes(model: nn.Module) -> list[tuple[int, int, bool, bool]]:
+    """Returns each distinct expert matrix.
+
+    An entry has its out features, its in features, whether it is stored transposed, and whether it
+    is an expert's first.
+    """
     shapes = []
     for module in find_fused_experts(model).values():
         _, experts = unwrap_experts(module)
@@ -79,9 +84,9 @@ def list_expert_shapes(model: nn.Module) -> list[tuple[int, int, bool]]:
         for name in (up_name, "down_proj"):
             _, rows, columns = zero.get_full_shape(getattr(experts, name))
             if experts.is_transposed:
-                shapes.append((columns, rows, True))
+                shapes.append((columns, rows, True, name == up_name))
             else:
-                shapes.append((rows, columns, False))
+                shapes.append((rows, columns, False, name == up_name))
     return list(dict.fromkeys(shapes))
 
 

@@ -198,9 +198,8 @@ class TensorParallelPlan:
                 layer.tp_shard = shard
         for name in self._sharded_experts:
             experts = model.get_submodule(name)
-            expert_count = len(_get_base_layer(experts).down_proj) * self._tp_size
             sum_over_ranks = functools.partial(all_reduce, size=self._tp_size)
-            set_expert_shard(experts, ExpertShard(self._tp_rank, expert_count, sum_over_ranks))
+            set_expert_shard(experts, ExpertShard(self._tp_rank, sum_over_ranks))
         return model
 
     def shard_spec(self, spec: ModelSpec) -> ModelSpec:

@@ -33,7 +33,6 @@ class SamplerState:
         token: The row's last token.
         position: The index of that token in its sequence.
         end_position: The row is idle once `position` reaches this.
-        min_eos_position: No EOS is sampled until `position` reaches this.
         eos_ids: [size, MAX_EOS_IDS], padded with -1.
         is_seen: [size, penalty_ids], or None. True for each token in the row's sequence.
     """
@@ -43,8 +42,8 @@ class SamplerState:
         floats = torch.ones(len(IDLE_FLOATS), size, dtype=torch.float32, device=device)
         ids = torch.full((size, NUM_ID_LISTS, MAX_EOS_IDS), -1, device=device)
         self.eos_ids, self._late_bans, self._early_bans = ids.unbind(1)
+        self._ints = ints
         self.token, self.position, self.end_position = ints[:3]
-        self.min_eos_position, self.seed, self.top_k = ints[3:]
         self.temperature, self.top_p, self.min_p, self._penalty = floats
         # These views have one row for each row of the batch, so three copies load everything.
         self._buffers = (ints.T, floats.T, ids)
@@ -94,25 +93,23 @@ class SamplerState:
         Returns:
             The token ids and their log-probabilities, each [size].
         """
-        may_end = self.position >= self.min_eos_position
+        # The compiler cannot write to a tensor that it is also given views of, such as `token`.
+        _, position, end_position, min_eos_position, seed, top_k = self._ints
+        may_end = position >= min_eos_position
         banned_ids = torch.where(may_end[:, None], self._late_bans, self._early_bans)
-        token, logprob = self._sample(logits, banned_ids)
+        settings = (seed, position, self.temperature, top_k, self.top_p, banned_ids, self.min_p)
+        token, logprob = sample(logits, *settings)
         if self.is_seen is not None:
             unpenalized = token
-            token, _ = self._sample(self._apply_penalty(logits, self.is_seen), banned_ids)
+            token, _ = sample(self._apply_penalty(logits, self.is_seen), *settings)
             self.is_seen.scatter_(1, token[:, None], True)
             # The trainer's log-probabilities have no penalty. The first draw gives their scale.
             chosen, other = logits.gather(1, torch.stack((token, unpenalized), 1)).float().unbind(1)
             logprob = logprob + (chosen - other) / self.temperature.where(self.temperature > 0, 1.0)
-        self.token.copy_(token)
-        self.position += self.position < self.end_position
+        position = position + (position < end_position)
         is_eos = (token[:, None] == self.eos_ids).any(1)
-        self.end_position.copy_(torch.where(is_eos, self.position, self.end_position))
+        self._ints[:3] = torch.stack((token, position, torch.where(is_eos, position, end_position)))
         return token, logprob
-
-    def _sample(self, logits: Tensor, banned_ids: Tensor) -> tuple[Tensor, Tensor]:
-        filters = (self.top_k, self.top_p, banned_ids, self.min_p)
-        return sample(logits, self.seed, self.position, self.temperature, *filters)
 
     def _apply_penalty(self, logits: Tensor, is_seen: Tensor) -> Tensor:
         penalty = self._penalty[:, None]

@@ -92,8 +92,9 @@ def list_packed_probes(
         yield Probe("varlen_attention", run_packed_attention, arguments, shape.dtype)
 
     for expert_shape in list_expert_shapes(model):
-        from deepspeed_rl.self_test.experts import run_experts
+        from deepspeed_rl.self_test.experts import run_experts, run_sort
 
+        yield Probe("experts", run_sort, (), model.dtype)
         yield Probe("experts", run_experts, (*expert_shape, with_gradients), model.dtype)
 
     for delta_shape in _list_gated_delta_shapes(model, spec):
@@ -191,6 +192,7 @@ def list_typical_layer_probes(device: torch.device, dtype: torch.dtype) -> Itera
     yield gated_delta.create_step_probe(delta_shape, dtype)
     if device.type != "cuda":
         return
-    yield Probe("experts", experts.run_experts, (256, 512, False, True), dtype)
+    yield Probe("experts", experts.run_sort, (), dtype)
+    yield Probe("experts", experts.run_experts, (256, 512, False, True, True), dtype)
     yield Probe("latent_attention", latent_attention.run_latent_attention, (16, 512, 576), dtype)
     yield gated_delta.create_chunk_probe(delta_shape, dtype, with_gradients=True)

@@ -7,9 +7,9 @@ from plain_attention import plain_attention
 from tiny import DEVICE
 
 from deepspeed_rl.kernels import decode_attention as decode
-from deepspeed_rl.kernels import delta_step, experts, latent_attention, tiles
+from deepspeed_rl.kernels import delta_step, expert_sort, experts, latent_attention, tiles
 from deepspeed_rl.kernels import prefill_attention as prefill
-from deepspeed_rl.kernels.gather import gather_rows
+from deepspeed_rl.kernels.gather import gather_rows, permute_rows
 from deepspeed_rl.kernels.varlen_attention import AttentionOptions, VarlenMetadata
 
 pytestmark = pytest.mark.kernel
@@ -118,6 +118,46 @@ def test_expert_products_and_their_gradients(uses_triton, row_counts, monkeypatc
     assert_close(out, expected)
     assert_close(d_x, expected_d_x)
     assert_close(d_weight, expected_d_weight)
+
+
+@pytest.mark.parametrize("sort", [expert_sort.sort_triton, expert_sort.sort_torch])
+@pytest.mark.parametrize(("tokens", "first", "count"), [(1, 0, 7), (50, 0, 7), (400, 2, 3)])
+def test_choices_are_sorted_by_expert_and_other_ranks_come_last(sort, tokens, first, count):
+    ranking = torch.rand(tokens, 7).argsort(1)
+    chosen = ranking[:, :3].flatten().tolist()
+    results = sort(ranking.to(DEVICE)[:, :3], first, count)
+    copy, rows, order, offsets = (result.flatten().tolist() for result in results)
+
+    keys = [expert - first if first <= expert < first + count else count for expert in chosen]
+    assert copy == chosen
+    assert order == sorted(range(len(keys)), key=keys.__getitem__)
+    assert [order[row] for row in rows] == list(range(len(keys)))
+    assert offsets == [sum(key < index for key in keys) for index in range(count + 1)]
+
+
+@pytest.mark.parametrize("uses_triton", [True, False])
+@pytest.mark.parametrize("tokens", [5, 90])
+def test_expert_products_read_their_tokens_in_place(uses_triton, tokens, monkeypatch):
+    monkeypatch.setattr(experts, "uses_triton", lambda _: uses_triton)
+    x = torch.randn(tokens, 40, requires_grad=True)
+    weight = (torch.randn(3, 134, 40) / 6).requires_grad_()
+    chosen = torch.rand(tokens, 3).argsort(1)[:, :2]
+    d_out = torch.randn(tokens, 2, 134)
+
+    _, rows, order, offsets = expert_sort.sort_choices(chosen.to(DEVICE), 0, 3)
+    arguments = (x.to(DEVICE), weight.to(DEVICE), offsets, order, rows)
+    out = permute_rows(experts.expert_product(*arguments), rows.flatten(), order)
+    out = out.view_as(d_out).cpu()
+    with torch.no_grad():
+        gated = experts.expert_product(*arguments, is_gated=True)[rows].cpu()
+
+    expected = torch.einsum("tk,tcnk->tcn", x, weight[chosen])
+    gate, up = expected.chunk(2, 2)
+    assert_close(out, expected)
+    assert_close(gated, gate * gate.sigmoid() * up)
+    gradients = torch.autograd.grad(out, (x, weight), d_out)
+    for pair in zip(gradients, torch.autograd.grad(expected, (x, weight), d_out), strict=True):
+        assert_close(*pair)
 
 
 def test_the_gradient_of_a_repeated_row_is_summed_in_fp32():

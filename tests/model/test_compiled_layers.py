@@ -93,7 +93,10 @@ def test_prefill_and_decode_compile_once_each_for_all_sizes(
             sampling = SamplingConfig(5, n_samples_per_prompt=samples)
             batch = rollout.generate(tiny.request(tiny.prompts(*lengths)), sampling)
             tiny.assert_plain_logprobs(model, batch)
-    prefill, decode = (graph.code for graph in compiler.graphs if "return" in graph.code)
+    codes = [graph.code for graph in compiler.graphs if "return" in graph.code]
+    prefill, decode = (code for code in codes if "_attention.default" in code)
+    # The others are the rotary embedding, the last norm, and what comes before and after the model.
+    assert len(codes) == 6
     assert "prefill_attention" in prefill
     assert "decode_attention" in decode
     # Three of the seven linear layers are fused into one.

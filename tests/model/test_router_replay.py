@@ -78,6 +78,18 @@ def test_replay_uses_a_noisy_samplers_experts_and_narrows_the_logprob_gap(kind):
     assert all(model.get_submodule(router.name).weight.grad.any() for router in routers)
 
 
+@pytest.mark.parametrize(("activation", "is_fused"), [("silu", True), ("gelu", False)])
+def test_only_a_silu_gate_is_fused_into_the_product(activation, is_fused):
+    model = tiny.model("qwen3_moe", **KINDS["qwen3_moe"], hidden_act=activation)
+    policy = tiny.policy(model)
+    assert policy.model.model.layers[0].mlp.experts.layer_state.can_fuse_gate == is_fused
+    tokens = torch.arange(4, 14)
+    with torch.no_grad():
+        logprobs = policy([Row(tokens.numpy(), tokens.numpy() > 4)], CPU).logprobs
+        expected = model(tokens[None, :-1]).logits[0].log_softmax(1).gather(1, tokens[1:, None])
+    torch.testing.assert_close(logprobs, expected[:, 0])
+
+
 def test_a_prefix_is_shared_only_as_far_as_it_was_routed_alike():
     policy = tiny.policy(tiny.model("qwen3_moe", **KINDS["qwen3_moe"]))
     tokens = np.arange(4, 14)
@@ -135,7 +147,13 @@ def compute_router_scores(model, samples):
     return torch.cat(logits, 1).softmax(2)
 
 
-def test_the_load_balancing_loss_is_that_of_the_switch_transformer(config, tmp_path):
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_the_load_balancing_loss_is_that_of_the_switch_transformer(
+    config, tmp_path, monkeypatch, in_parts
+):
+    if in_parts:
+        monkeypatch.setattr("deepspeed_rl.model.layers.router_replay.STACKED_ROUTERS", 1)
+        monkeypatch.setattr("deepspeed_rl.trainer.expert_load.COUNTED_CHOICES", 30)
     rl = config["rl"]
     rl |= {
         "model": save("qwen3_moe", KINDS["qwen3_moe"], tmp_path / "model"),

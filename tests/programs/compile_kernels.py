@@ -20,6 +20,7 @@ from deepspeed_rl.kernels import (
     delta_conv,
     delta_scan,
     delta_step,
+    expert_sort,
     experts,
     last_number,
     latent_attention,
@@ -130,6 +131,11 @@ def compile_layers(dtype):
     d_out = torch.zeros(1024, 768, dtype=dtype)
     experts.multiply_triton(x[:8], weight, INT64)
     experts.multiply_triton(x, weight, INT64)
+    for tokens in 4, 2048:
+        chosen = torch.zeros(tokens, 6, dtype=torch.int64)
+        _, rows, order, _ = expert_sort.sort_triton(chosen, 0, len(weight))
+        experts.multiply_triton(x, weight, INT64, order, rows, is_gated=True)
+    experts.multiply_triton(x, weight, INT64, order, rows)
     experts.multiply_triton(d_out, weight.mT, INT64)
     experts.weight_gradient_triton(x, x, INT64)
 

@@ -11,9 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from deepspeed_rl.compat.peft import has_swapped_features
-from deepspeed_rl.compat.transformers import apply_expert_gate, apply_post_expert_norm
+from deepspeed_rl.compat.transformers import (
+    apply_expert_gate,
+    apply_post_expert_norm,
+    has_silu_gate,
+)
+from deepspeed_rl.kernels.expert_sort import sort_choices
 from deepspeed_rl.kernels.experts import expert_product
-from deepspeed_rl.kernels.gather import gather_rows
+from deepspeed_rl.kernels.gather import gather_rows, permute_rows
 from deepspeed_rl.model.forward_context import (
     LAYER_STATE_ATTRIBUTE,
     LayerState,
@@ -33,7 +38,6 @@ class ExpertShard(NamedTuple):
     """Says which experts a tensor-parallel rank holds. Each rank has an equal, contiguous range."""
 
     tp_rank: int
-    num_experts: int  # On all ranks together.
     all_reduce: Callable[[Tensor], Tensor]
 
 
@@ -42,6 +46,7 @@ class ExpertsState(LayerState):
     """The state of a module of fused experts."""
 
     shard: ExpertShard | None = None
+    can_fuse_gate: bool = False  # True if the first product's kernel has the model's activation.
     is_recording: bool = False
     routed_experts: Tensor | None = None  # [tokens, top_k] of the latest pass, if it is recording
 
@@ -52,7 +57,11 @@ def set_expert_shard(module: nn.Module, shard: ExpertShard) -> None:
 
 
 def patch_experts(module: nn.Module) -> None:
-    set_layer_state(module, ExpertsState(shard=getattr(module, _SHARD_ATTRIBUTE, None)))
+    _, experts = unwrap_experts(module)
+    # A gated kernel reads a weight's rows out of order, which is slow if it is stored transposed.
+    is_plain = experts.has_gate and not experts.has_bias and not experts.is_transposed
+    can_fuse_gate = is_plain and has_silu_gate(experts)
+    set_layer_state(module, ExpertsState(getattr(module, _SHARD_ATTRIBUTE, None), can_fuse_gate))
     replace_forward(module, _forward_experts)
 
 
@@ -71,56 +80,55 @@ def _forward_experts(
 ) -> Tensor:
     """Maps [tokens, hidden_size] to the same shape. The other inputs are [tokens, top_k]."""
     state = module.layer_state
-    if state.is_recording:
-        state.routed_experts = top_k_index
     adapters, experts = unwrap_experts(module)
     num_local_experts = experts.down_proj.shape[0]
     shard = state.shard
-    first_expert = 0
-    local_ids = top_k_index
-    if shard is not None:
-        first_expert = shard.tp_rank * num_local_experts
-        # The other ranks' experts sort last, and their rows are never computed.
-        local_ids = (top_k_index - first_expert) % shard.num_experts
+    first_expert = 0 if shard is None else shard.tp_rank * num_local_experts
     local_experts = slice(first_expert, first_expert + num_local_experts)
+    # The other ranks' experts sort last, and their rows are never computed.
+    chosen, rows, order, offsets = sort_choices(top_k_index, first_expert, num_local_experts)
+    if state.is_recording:
+        state.routed_experts = chosen
 
-    sorted_ids, order = local_ids.flatten().sort(stable=True)
-    boundaries = torch.arange(num_local_experts + 1, device=sorted_ids.device)
-    offsets = torch.searchsorted(sorted_ids, boundaries)
-    sorted_ids = sorted_ids.clamp(max=num_local_experts - 1)
+    def list_row_experts() -> Tensor:
+        indices = chosen.flatten().index_select(0, order) - first_expert
+        return indices.clamp(0, num_local_experts - 1)
 
-    def project(x: Tensor, name: str) -> Tensor:
+    def list_factors(name: str) -> list[tuple[Tensor, Tensor, float]]:
+        return [
+            factors
+            for adapter in adapters
+            if adapter.parameter_name == name
+            for factors in _list_lora_factors(adapter, experts.is_transposed)
+        ]
+
+    def project(name: str, x: Tensor, *token_indices: Tensor) -> Tensor:
         weight = getattr(experts, name)
         if experts.is_transposed:
             weight = weight.mT
-        y = expert_product(x, weight, offsets)
-        for adapter in adapters:
-            if adapter.parameter_name != name:
-                continue
-            for down, up, scale in _list_lora_factors(adapter, experts.is_transposed):
-                low_rank = expert_product(x, down[local_experts], offsets)
-                y = y + expert_product(low_rank, up[local_experts], offsets) * scale
+        y = expert_product(x, weight, offsets, *token_indices)
+        for down, up, scale in list_factors(name):
+            low_rank = expert_product(x, down[local_experts], offsets, *token_indices)
+            y = y + expert_product(low_rank, up[local_experts], offsets) * scale
         if experts.has_bias:
-            y = y + gather_rows(getattr(experts, f"{name}_bias"), sorted_ids)
+            y = y + gather_rows(getattr(experts, f"{name}_bias"), list_row_experts())
         return y
 
-    top_k = top_k_index.shape[1]
-    x = gather_rows(hidden_states, order // top_k)
-    if experts.has_gate:
-        x = apply_expert_gate(experts, project(x, "gate_up_proj"))
+    if state.can_fuse_gate and not torch.is_grad_enabled() and not list_factors("gate_up_proj"):
+        x = expert_product(hidden_states, experts.gate_up_proj, offsets, order, rows, is_gated=True)
+    elif experts.has_gate:
+        x = apply_expert_gate(experts, project("gate_up_proj", hidden_states, order, rows))
     else:
-        x = experts.act_fn(project(x, "up_proj"))
-    x = project(x, "down_proj")
+        x = experts.act_fn(project("up_proj", hidden_states, order, rows))
+    x = project("down_proj", x)
     if getattr(experts, "has_post_expert_norm", False):
-        x = apply_post_expert_norm(experts, x, sorted_ids)
+        x = apply_post_expert_norm(experts, x, list_row_experts())
 
-    sorted_positions = torch.arange(order.shape[0], device=order.device)
-    inverse_order = torch.empty_like(order).scatter(0, order, sorted_positions)
-    x = x.index_select(0, inverse_order).view(*top_k_index.shape, -1)
+    x = permute_rows(x, rows.flatten(), order).view(*rows.shape, -1)
     x = x * top_k_weights[..., None]
     if shard is None:
         return x.sum(1).to(hidden_states.dtype)
-    x = torch.where(local_ids[..., None] < num_local_experts, x, 0)
+    x = torch.where(rows[..., None] < offsets[-1], x, 0)
     return shard.all_reduce(x.sum(1).to(hidden_states.dtype))
 
 

@@ -89,6 +89,7 @@ class Decoder:
         use_graphs: bool,
         max_burst_steps: int | None,
         experts_recorder: "RoutedExpertsRecorder | None",
+        use_compile: bool,
     ) -> None:
         is_gpu = graphs.can_capture(model.device)
         self.burst_steps = 1
@@ -96,6 +97,7 @@ class Decoder:
             self.burst_steps = min(GPU_BURST_STEPS, max_burst_steps or GPU_BURST_STEPS)
         self.overlaps_bursts = is_gpu and active_paths().overlapped_bursts
         self._model = model
+        self._use_compile = use_compile
         self._experts_recorder = experts_recorder
         self._graph_recorder = graphs.GraphRecorder() if use_graphs else None
         self._block_table = BlockTable(block_table_size, model.device)
@@ -161,4 +163,5 @@ class Decoder:
             self.burst_steps,
             self._experts_recorder,
             has_penalty,
+            self._use_compile,
         )

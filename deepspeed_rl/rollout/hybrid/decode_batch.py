@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from deepspeed_rl.kernels.decode_attention import PREFIX_GROUP_SIZE
 from deepspeed_rl.kernels.padding import upload
 from deepspeed_rl.kernels.selection import active_paths
-from deepspeed_rl.model.forward import compute_logits
+from deepspeed_rl.model.forward import compiler_settings, compute_logits
 from deepspeed_rl.model.layouts import DecodeLayout, PackedInputs
 from deepspeed_rl.rollout.hybrid import graphs
 from deepspeed_rl.rollout.hybrid.block_table import BlockTable
@@ -43,10 +43,17 @@ class DecodeBatch:
         burst_steps: int,
         experts_recorder: "RoutedExpertsRecorder | None",
         has_penalty: bool = False,
+        use_compile: bool = False,
     ) -> None:
         device = block_table.slots.device
         self.model = model
         self._block_table = block_table
+        # These are plain functions, because a bound method would keep its batch in a cycle.
+        self._prepare = DecodeBatch._mask_idle_rows
+        self._finish = DecodeBatch._sample_and_record
+        if use_compile:
+            self._prepare = torch.compile(self._prepare, dynamic=True)
+            self._finish = torch.compile(self._finish, dynamic=True)
         self._experts_recorder = experts_recorder
         penalty_ids = model.config.get_text_config().vocab_size if has_penalty else 0
         self.sampler = SamplerState(size, device, penalty_ids)
@@ -72,11 +79,8 @@ class DecodeBatch:
 
     def step(self) -> None:
         """Runs the model on each row's last token, and samples the next. It stays on the device."""
-        sampler = self.sampler
-        is_idle = sampler.position >= sampler.end_position
-        # An idle row writes no KV at position -1, and writes its state to the unused slot 0.
-        kv_positions = sampler.position.masked_fill(is_idle, -1)
-        state_slots = self._state_slots.masked_fill(is_idle, 0)
+        with compiler_settings():
+            positions, kv_positions, state_slots = self._prepare(self)
         layout = DecodeLayout(
             self._block_table.slots,
             self._kv_starts,
@@ -85,10 +89,25 @@ class DecodeBatch:
             self.prefix_groups,
             state_slots,
         )
-        inputs = PackedInputs(sampler.token, sampler.position + self._position_offsets, layout)
-        results: tuple[Tensor, ...] = sampler.sample_next(compute_logits(self.model, inputs))
-        if self._experts_recorder:
-            results += (self._experts_recorder.get_last_pass(),)
+        logits = compute_logits(self.model, PackedInputs(self.sampler.token, positions, layout))
+        # This stays outside the compiled code, which would copy the layers' experts one by one.
+        routed_experts = self._experts_recorder.get_last_pass() if self._experts_recorder else None
+        with compiler_settings():
+            self._finish(self, logits, routed_experts)
+
+    def _mask_idle_rows(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns each row's position for the model, its position in the KV, and its state slot."""
+        position = self.sampler.position
+        is_idle = position >= self.sampler.end_position
+        # An idle row writes no KV at position -1, and writes its state to the unused slot 0.
+        kv_positions = position.masked_fill(is_idle, -1)
+        state_slots = self._state_slots.masked_fill(is_idle, 0)
+        return position + self._position_offsets, kv_positions, state_slots
+
+    def _sample_and_record(self, logits: Tensor, routed_experts: Tensor | None) -> None:
+        results: tuple[Tensor, ...] = self.sampler.sample_next(logits)
+        if routed_experts is not None:
+            results += (routed_experts,)
         for output, result in zip(self.outputs, results, strict=True):
             output.index_copy_(1, self.step_index, result[:, None])
         # The index wraps around because warming up a graph may take more steps than a burst has.

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from deepspeed_rl.config.rollout import RolloutConfig
 from deepspeed_rl.model import cpu_kernels
 from deepspeed_rl.model.attention import PACKED_ATTENTION
-from deepspeed_rl.model.forward import compile_layers
+from deepspeed_rl.model.forward import compile_layers, compile_norms_and_rotary
 from deepspeed_rl.model.inference_model import replicate
 from deepspeed_rl.model.layers.fused_linear import FusedProjections
 from deepspeed_rl.model.patching import patch_model
@@ -58,6 +58,10 @@ class ModelRunner:
         self.fused_projections = FusedProjections(model)
         if use_compile:
             compile_layers(model)
+        # Only a graph's batches are padded. Others would compile once more for a single row.
+        compiles_whole_step = use_compile and use_graphs
+        if compiles_whole_step:
+            compile_norms_and_rotary(model)
 
         self.experts_recorder: RoutedExpertsRecorder | None = None
         if config.routing_replay and spec.routers:
@@ -73,7 +77,12 @@ class ModelRunner:
         self.cache = KVCache(model, spec, config, ring_size)
         block_table_size = config.max_batch_size * min(context_length, self.cache.max_kv_slots)
         self.decoder = Decoder(
-            model, block_table_size, use_graphs, config.new_tokens_per_chunk, self.experts_recorder
+            model,
+            block_table_size,
+            use_graphs,
+            config.new_tokens_per_chunk,
+            self.experts_recorder,
+            compiles_whole_step,
         )
 
     def run(self, scheduled: SchedulerOutput) -> Burst:
