@@ -17,6 +17,7 @@ from environment import make_environment
 from runs import (
     GIB,
     WORKLOADS,
+    Job,
     Result,
     Run,
     add_up,
@@ -146,7 +147,7 @@ def main() -> None:
     results = {}
     faults = []
     for run in itertools.starmap(Run, itertools.product(workloads, cards, args.stages)):
-        result = train_alone(run, args.steps, args.set)
+        result = train_alone(Job(run, args.steps, args.set))
         if result is None:
             faults.append(f"{run}: It has crashed.")
             continue

@@ -1,6 +1,7 @@
 """What the empty GPU has counted in this process."""
 
 import ctypes
+import time
 
 import torch
 from torch import Tensor
@@ -40,9 +41,14 @@ def read_upload(tensor: Tensor) -> Tensor:
 
 
 class PeakMemory:
-    """The most bytes that torch's tensors, the graphs' pools and the arenas have held at once."""
+    """The most bytes that torch's tensors, the graphs' pools and the arenas have held at once.
+
+    Attributes:
+        seconds: The CPU time that watching has taken so far.
+    """
 
     def __init__(self) -> None:
+        self.seconds = 0.0
         self._peak = 0
         self._pool_bytes = 0
         COUNTERS.before_mapping = Hook(self._close_interval)
@@ -66,7 +72,9 @@ class PeakMemory:
 
     def _close_interval(self) -> None:
         """Adds torch's peak to the arenas, which have kept their size since the last call."""
+        start_time = time.thread_time()
         self._peak = max(
             self._peak, torch.cuda.max_memory_allocated() + self._pool_bytes + COUNTERS.mapped_bytes
         )
         torch.cuda.reset_peak_memory_stats()
+        self.seconds += time.thread_time() - start_time

@@ -12,6 +12,7 @@ if HAS_FIRST_LAYOUT:
     from deepspeed_rl.training.step import Step
 
     ROLLOUT_METHOD = Collector, "next_step"
+    BURST_OUTPUTS = "_results"
 else:
     from deepspeed_rl.rollout.hybrid.decode import Burst
     from deepspeed_rl.rollout.hybrid.graphs import GraphRecorder
@@ -20,5 +21,14 @@ else:
     from deepspeed_rl.trainer.step import Step
 
     ROLLOUT_METHOD = RolloutCollector, "next_batch"
+    BURST_OUTPUTS = "_host_outputs"
 
-__all__ = ["HAS_FIRST_LAYOUT", "ROLLOUT_METHOD", "Burst", "GraphRecorder", "Models", "Step"]
+__all__ = [
+    "BURST_OUTPUTS",
+    "HAS_FIRST_LAYOUT",
+    "ROLLOUT_METHOD",
+    "Burst",
+    "GraphRecorder",
+    "Models",
+    "Step",
+]

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import json
 import logging
-import resource
 import statistics
 import tempfile
 import time
@@ -16,10 +15,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import psutil
 from counters import COUNTERS, PeakMemory
 from jobs import make_job
 from layouts import HAS_FIRST_LAYOUT, ROLLOUT_METHOD, GraphRecorder, Step
 from tally import Tally
+from turns import Turns
 from values import supply_values
 from workloads import WORKLOADS
 
@@ -47,20 +48,23 @@ class Phases:
     """Measures the rollout and the update of each step. The first step only warms up.
 
     Attributes:
+        steps: The number of steps that are not traced.
         counts: For each phase, the counts of each step that was not traced.
         kernels: For each phase of the traced step, and for a decode step, the rows of a `Tally`.
         peaks: The most bytes on the device in each phase.
-        host_peak: The most bytes that the process has had in the host's memory.
+        host_bytes: What the process has had in the host's memory at the end of each phase.
         decode_kernels: The launches in the largest graph of a decode step.
     """
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, traces: bool, turns: Turns | None) -> None:
         self.counts: dict[str, list[dict[str, float]]] = defaultdict(list)
         self.kernels: dict[str, list[dict[str, Any]]] = {}
         self.peaks: dict[str, int] = {}
-        self.host_peak = 0
+        self.host_bytes: list[int] = []
         self.decode_kernels = 0
-        self._steps = steps
+        self.steps = steps
+        self._traces = traces
+        self._turns = turns
         self._memory = PeakMemory()
         self._tally = Tally()
         self._is_tracing = False
@@ -79,8 +83,14 @@ class Phases:
 
         def run_and_measure(*args: Any, **kwargs: Any) -> Any:
             finished = len(self.counts["update"])
+            if self._turns and finished:
+                self._turns.pass_and_wait()
+                if finished == self.steps:
+                    self._turns.close()
             self._end_phase("between steps" if finished else "loading")
-            self._is_tracing = finished == self._steps
+            self._is_tracing = finished == self.steps
+            if self._is_tracing and not self._traces:
+                raise Measured
             with self._tally.counting() if self._is_tracing else contextlib.nullcontext():
                 groups = run(*args, **kwargs)
             self._end_phase("update")
@@ -132,7 +142,7 @@ class Phases:
             "launches": COUNTERS.launches,
             "waits": COUNTERS.waits,
             # This is the CPU time of all threads, so other processes on the machine add little.
-            "seconds": time.process_time(),
+            "seconds": time.process_time() - self._memory.seconds,
         }
 
     def _add_peak(self, phase: str) -> None:
@@ -145,7 +155,7 @@ class Phases:
         now = self._read_counters()
         self.counts[phase].append({key: now[key] - self._before[key] for key in now})
         self._add_peak(phase)
-        self.host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        self.host_bytes.append(psutil.Process().memory_info().rss)
         self._before = self._read_counters()
 
 
@@ -164,23 +174,23 @@ def record_plans() -> list[Any]:
     return plans
 
 
-def measure(workload: str, steps: int, overrides: list[str], folder: Path) -> dict[str, Any]:
+def measure(workload: str, overrides: list[str], phases: Phases, folder: Path) -> dict[str, Any]:
     work = WORKLOADS.get(workload)
     supply_values(itertools.cycle(work.lengths()) if work and work.median_new_tokens else None)
     warnings = Warnings()
     logging.getLogger("deepspeed_rl").addHandler(warnings)
     plans = [] if HAS_FIRST_LAYOUT else record_plans()
-    phases = Phases(steps)
 
     config, objects = make_job(
-        workload, steps + 1, folder, is_quantized="rl.quantization=nf4" in overrides
+        workload, phases.steps + 1, folder, is_quantized="rl.quantization=nf4" in overrides
     )
     with contextlib.suppress(Measured):
         Trainer(read_config(config, overrides), **objects).train()
     return {
         "counts": {phase: phases.summarize(phase) for phase in ("rollout", "update")},
+        "steps": phases.counts,
         "kernels": phases.kernels,
-        "host_peak": phases.host_peak,
+        "host_growth": max(phases.host_bytes) - phases.host_bytes[0],
         "peaks": phases.peaks,
         "planned_peak": plans[0].peak if plans else None,
         "card_peak": COUNTERS.peak_bytes,
@@ -196,11 +206,20 @@ def main() -> None:
     parser.add_argument("steps", type=int)
     parser.add_argument("result", type=Path)
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--scale", type=int, default=1)
+    parser.add_argument("--no-trace", action="store_true")
+    parser.add_argument("--turns", type=int, metavar="DESCRIPTOR")
+    parser.add_argument("--goes-first", action="store_true")
     args = parser.parse_args()
+    if args.scale != 1:
+        work = WORKLOADS[args.workload]
+        WORKLOADS[args.workload] = work._replace(prompts=args.scale * work.prompts)
     logging.basicConfig(level=logging.WARNING)
     logging.getLogger("deepspeed_rl").setLevel(logging.INFO)
+    turns = Turns(args.turns, args.goes_first) if args.turns else None
+    phases = Phases(args.steps, not args.no_trace, turns)
     with tempfile.TemporaryDirectory() as folder:
-        result = measure(args.workload, args.steps, args.overrides, Path(folder))
+        result = measure(args.workload, args.overrides, phases, Path(folder))
     args.result.write_text(json.dumps(result))
 
 

@@ -1,9 +1,12 @@
 """Starts a workload on the empty GPU, and reads what it has counted."""
 
+import contextlib
 import json
+import socket
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,26 +41,70 @@ class Run(NamedTuple):
         return f"{self.workload}, {self.card}, ZeRO-{self.stage}"
 
 
-def train_alone(run: Run, steps: int, overrides: list[str], root: Path = ROOT) -> Result | None:
-    """Returns what measure.py has found in a process of its own, or None if that has crashed.
+class Job(NamedTuple):
+    """A run in a process of its own.
 
-    `root` is the checkout whose trainer and workloads are used.
+    Attributes:
+        root: The checkout whose trainer and workloads are used.
+        scale: The factor on the workload's number of prompts.
+        traces: If False, no step is traced, so bytes and operations are missing.
     """
-    environment = make_environment(run.card, root)
-    if run.workload != "quick-start":  # no other has anything to fetch
-        environment["HF_HUB_OFFLINE"] = "1"
-    log = CACHE / "logs" / root.name / f"{run.workload}-{run.card}-{run.stage}.log"
-    log.parent.mkdir(parents=True, exist_ok=True)
-    result = log.with_suffix(".json")
-    settings = [*WORKLOADS[run.workload], f"zero_optimization.stage={run.stage}", *overrides]
-    command = [sys.executable, HERE / "measure.py", run.workload, str(steps), result, *settings]
-    print(f"{run}: see {log}", file=sys.stderr)
-    with log.open("w") as output:
-        process = subprocess.run(command, cwd=root, env=environment, stdout=output, stderr=output)
-    if process.returncode:
-        print(log.read_text()[-2000:], file=sys.stderr)
-        return None
-    return json.loads(result.read_text())
+
+    run: Run
+    steps: int
+    overrides: Sequence[str] = ()
+    root: Path = ROOT
+    scale: int = 1
+    traces: bool = True
+
+    @property
+    def log(self) -> Path:
+        suffix = f"-x{self.scale}" if self.scale != 1 else ""
+        name = f"{self.run.workload}-{self.run.card}-{self.run.stage}{suffix}.log"
+        return CACHE / "logs" / self.root.name / name
+
+    def start(self, *options: str, descriptors: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+        run = self.run
+        environment = make_environment(run.card, self.root)
+        if run.workload != "quick-start":  # no other has anything to fetch
+            environment["HF_HUB_OFFLINE"] = "1"
+        result = self.log.with_suffix(".json")
+        command = [sys.executable, HERE / "measure.py", run.workload, str(self.steps), result]
+        command += [*WORKLOADS[run.workload], f"zero_optimization.stage={run.stage}"]
+        command += [*self.overrides, f"--scale={self.scale}", *options]
+        if not self.traces:
+            command.append("--no-trace")
+        print(f"{run}: see {self.log}", file=sys.stderr)
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("w") as output:
+            return subprocess.Popen(
+                command,
+                cwd=self.root,
+                env=environment,
+                stdout=output,
+                stderr=output,
+                pass_fds=descriptors,
+            )
+
+    def finish(self, process: subprocess.Popen[bytes]) -> Result | None:
+        """Returns what measure.py has found, or None if it has crashed."""
+        if process.wait():
+            print(self.log.read_text()[-2000:], file=sys.stderr)
+            return None
+        return json.loads(self.log.with_suffix(".json").read_text())
+
+
+def train_alone(job: Job) -> Result | None:
+    return job.finish(job.start())
+
+
+def train_in_turns(first: Job, second: Job) -> list[Result | None]:
+    """The two start together, and from their second step on only one of them runs at a time."""
+    with contextlib.ExitStack() as stack:
+        one, other = (stack.enter_context(end).fileno() for end in socket.socketpair())
+        first_process = first.start(f"--turns={one}", "--goes-first", descriptors=[one])
+        second_process = second.start(f"--turns={other}", descriptors=[other])
+    return [first.finish(first_process), second.finish(second_process)]
 
 
 def add_up(result: Result, phase: str, count: str) -> int:

@@ -1,22 +1,20 @@
 """Values on the empty GPU read as 0. These patches supply the few that the host needs."""
 
-import itertools
-import random
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from counters import read_upload
 from deepspeed.runtime.zero import partition_parameters, partitioned_param_coordinator, stage3
-from layouts import HAS_FIRST_LAYOUT, Burst, Models
+from layouts import BURST_OUTPUTS, HAS_FIRST_LAYOUT, Burst, Models
 from torch import Tensor
 
 from deepspeed_rl import Completion
 from deepspeed_rl.kernels import packed_attention
 
-ORDINARY_TOKENS = range(3, 1000)
-NUM_DRAWN_TOKENS = 65521  # a prime, so that no two replies are alike
+ORDINARY_TOKENS = 3, 1000
 
 
 def supply_offsets() -> None:
@@ -42,24 +40,24 @@ def supply_offsets() -> None:
 def supply_tokens(reply_lengths: Iterator[int] | None) -> None:
     """Makes decoding return random tokens. `reply_lengths` says where each reply has its EOS."""
     read = Burst.read
-    # They are drawn beforehand, since that would count as the host's time.
-    drawn = itertools.cycle(random.Random(0).choices(ORDINARY_TOKENS, k=NUM_DRAWN_TOKENS))
+    generator = np.random.default_rng(0)
     lengths: dict[Completion, int] = {}
 
-    def draw_tokens(completion: Completion, count: int) -> list[int]:
-        tokens = list(itertools.islice(drawn, count))
-        if reply_lengths is None:
-            return tokens
+    def place_eos(completion: Completion, tokens: np.ndarray, reply_lengths: Iterator[int]) -> None:
         if completion not in lengths:
             lengths[completion] = next(reply_lengths)
         last = lengths[completion] - len(completion.generated_ids) - 1
-        if 0 <= last < count:
+        if 0 <= last < len(tokens):
             tokens[last] = completion.sampling.eos_token_ids[0]
-        return tokens
 
     def read_random_tokens(burst: Burst) -> Iterator[tuple[Any, ...]]:
-        for sequence, tokens, logprobs, routes in read(burst):
-            yield sequence, draw_tokens(sequence.completion, len(tokens)), logprobs, routes
+        # They go where the device would have put them, which adds little to the host's time.
+        tokens = getattr(burst, BURST_OUTPUTS)[0].numpy()
+        tokens[:] = generator.integers(*ORDINARY_TOKENS, tokens.shape)
+        if reply_lengths:
+            for sequence, row in zip(burst.sequences, tokens, strict=True):
+                place_eos(sequence.completion, row, reply_lengths)
+        return read(burst)
 
     Burst.read = read_random_tokens
 
