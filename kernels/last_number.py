@@ -23,6 +23,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from deepspeed_rl.kernels.padding import upload
 from deepspeed_rl.kernels.selection import active_paths
 
 # A longer number equals no answer.
@@ -191,9 +192,9 @@ class ByteTable(NamedTuple):
         last_digit = last_digit_before[offsets[1:]]
         last_digit = np.where(last_digit >= offsets[:-1], last_digit, -1).astype(np.int32)
         return cls(
-            data=torch.from_numpy(data).to(device),
-            offsets=torch.from_numpy(offsets).to(device),
-            last_digit=torch.from_numpy(last_digit).to(device),
+            data=upload(data, device, torch.uint8),
+            offsets=upload(offsets, device, torch.int32),
+            last_digit=upload(last_digit, device, torch.int32),
         )
 
     @property
@@ -523,7 +524,7 @@ def _encode_separators() -> bytes:
 
 
 def _upload_bytes(data: bytes, device: torch.device) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+    return upload(np.frombuffer(bytearray(data), np.uint8), device, torch.uint8)
 
 
 def match_triton(

@@ -18,6 +18,7 @@ from deepspeed_rl.kernels.last_number import (
     read_last_number,
     read_lone_number,
 )
+from deepspeed_rl.kernels.padding import upload
 from deepspeed_rl.kernels.selection import active_paths
 from deepspeed_rl.kernels.token_match import contains_pattern_triton
 
@@ -297,8 +298,8 @@ def _upload_answers(answers: Sequence[bytes], device: torch.device) -> tuple[Ten
     """Returns the answers' bytes, right-padded, and the number of bytes in each."""
     lengths = [len(answer) for answer in answers]
     strings = np.array(answers, dtype=f"S{_pad_width(max(lengths))}")
-    padded = torch.from_numpy(strings.view(np.uint8).reshape(len(answers), -1))
-    return padded.to(device), torch.tensor(lengths, dtype=torch.int32, device=device)
+    padded = strings.view(np.uint8).reshape(len(answers), -1)
+    return upload(padded, device, torch.uint8), upload(lengths, device, torch.int32)
 
 
 def match_text_triton(
@@ -313,10 +314,10 @@ def match_text_triton(
     strings = {row: answer for row, answer in enumerate(answers) if isinstance(answer, bytes)}
     out = ids.new_empty(len(ids), dtype=torch.float32)
     if numbers:
-        rows = list(numbers)
+        rows = upload(list(numbers), ids.device)
         out[rows] = _match_numbers(mode, text[rows], text_lengths[rows], list(numbers.values()))
     if strings:
-        rows = list(strings)
+        rows = upload(list(strings), ids.device)
         out[rows] = _match_strings(mode, text[rows], text_lengths[rows], list(strings.values()))
     return out
 
@@ -346,6 +347,16 @@ def _match_strings(
     return out
 
 
+def _detokenize_on_host(ids: Tensor, lengths: Tensor, table: ByteTable) -> list[bytes]:
+    data = table.data.cpu().numpy().tobytes()
+    starts, sizes = _locate_tokens(ids, lengths, table)
+    texts = []
+    for row_starts, row_sizes in zip(starts.tolist(), sizes.tolist(), strict=True):
+        spans = zip(row_starts, row_sizes, strict=True)
+        texts.append(b"".join(data[start : start + size] for start, size in spans))
+    return texts
+
+
 def match_text_torch(
     mode: MatchMode,
     ids: Tensor,
@@ -353,13 +364,8 @@ def match_text_torch(
     table: ByteTable,
     answers: Sequence[bytes | Number],
 ) -> Tensor:
-    data = table.data.cpu().numpy().tobytes()
-    starts, sizes = _locate_tokens(ids, lengths, table)
-    scores = []
-    for row_starts, row_sizes, answer in zip(starts.tolist(), sizes.tolist(), answers, strict=True):
-        spans = zip(row_starts, row_sizes, strict=True)
-        text = b"".join(data[start : start + size] for start, size in spans)
-        scores.append(text_matches(mode, text, answer))
+    texts = _detokenize_on_host(ids, lengths, table)
+    scores = [text_matches(mode, text, answer) for text, answer in zip(texts, answers, strict=True)]
     return torch.tensor(scores, dtype=torch.float32, device=ids.device)
 
 
@@ -378,3 +384,30 @@ def match_text(
     if ids.is_cuda and active_paths().reward_kernels and ids.numel():
         return match_text_triton(mode, ids, lengths, table, answers)
     return match_text_torch(mode, ids, lengths, table, answers)
+
+
+def find_fragments_triton(
+    ids: Tensor, lengths: Tensor, table: ByteTable, fragments: Sequence[bytes]
+) -> Tensor:
+    text, text_lengths = _detokenize(ids, lengths, table)
+    patterns, pattern_lengths = _upload_answers(fragments, ids.device)
+    return contains_pattern_triton(
+        text, patterns, text_lengths, pattern_lengths, shares_patterns=True
+    )
+
+
+def find_fragments_torch(
+    ids: Tensor, lengths: Tensor, table: ByteTable, fragments: Sequence[bytes]
+) -> Tensor:
+    texts = _detokenize_on_host(ids, lengths, table)
+    found = [[fragment in text for fragment in fragments] for text in texts]
+    return torch.tensor(found, dtype=torch.float32, device=ids.device)
+
+
+def find_fragments(
+    ids: Tensor, lengths: Tensor, table: ByteTable, fragments: Sequence[bytes]
+) -> Tensor:
+    """Returns [rows, fragments], with 1.0 where a row's text has a fragment. None may be empty."""
+    if ids.is_cuda and active_paths().reward_kernels and ids.numel():
+        return find_fragments_triton(ids, lengths, table, fragments)
+    return find_fragments_torch(ids, lengths, table, fragments)

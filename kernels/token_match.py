@@ -19,11 +19,13 @@ def _contains_kernel(
     OUT: tl.tensor,
     width: tl.tensor,
     pattern_width: tl.tensor,
+    SHARES_PATTERNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program has one row, and tries a block of start positions at a time."""
+    """A program has one row and one pattern, and tries a block of start positions at a time."""
     row = tl.program_id(0).to(tl.int64)
-    pattern_length = tl.load(PATTERN_LENGTHS + row).to(tl.int32)
+    pattern = tl.program_id(1) if SHARES_PATTERNS else row
+    pattern_length = tl.load(PATTERN_LENGTHS + pattern).to(tl.int32)
     length = tl.load(LENGTHS + row).to(tl.int32)
     start_count = tl.where(pattern_length > 0, length - pattern_length + 1, 0)
     is_found = tl.zeros([BLOCK], tl.int1)
@@ -32,17 +34,23 @@ def _contains_kernel(
         is_match = start < start_count
         for i in range(0, pattern_length):
             token = tl.load(IDS + row * width + start + i, mask=is_match, other=0)
-            is_match = is_match & (token == tl.load(PATTERNS + row * pattern_width + i))
+            is_match = is_match & (token == tl.load(PATTERNS + pattern * pattern_width + i))
         is_found = is_found | is_match
-    tl.store(OUT + row, tl.max(is_found.to(tl.float32), 0))
+    tl.store(OUT + row * tl.num_programs(1) + tl.program_id(1), tl.max(is_found.to(tl.float32), 0))
 
 
 def contains_pattern_triton(
-    ids: Tensor, patterns: Tensor, lengths: Tensor, pattern_lengths: Tensor
+    ids: Tensor,
+    patterns: Tensor,
+    lengths: Tensor,
+    pattern_lengths: Tensor,
+    shares_patterns: bool = False,
 ) -> Tensor:
+    """With `shares_patterns`, each row is searched for all, and the result is [rows, patterns]."""
     rows, width = ids.shape
-    out = ids.new_empty(rows, dtype=torch.float32)
-    _contains_kernel[(rows,)](
+    shape = (rows, len(patterns)) if shares_patterns else (rows,)
+    out = ids.new_empty(shape, dtype=torch.float32)
+    _contains_kernel[shape](
         ids.contiguous(),
         patterns.contiguous(),
         lengths.contiguous(),
@@ -50,6 +58,7 @@ def contains_pattern_triton(
         out,
         width,
         patterns.shape[1],
+        SHARES_PATTERNS=shares_patterns,
         BLOCK=BLOCK_SIZE,
     )
     return out

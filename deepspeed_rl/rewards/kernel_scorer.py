@@ -10,7 +10,13 @@ from torch import Tensor
 
 from deepspeed_rl.kernels.last_number import ByteTable, Number, match_last_number
 from deepspeed_rl.kernels.padding import upload
-from deepspeed_rl.kernels.text_match import ANY_DIGITS, OTHER_BOX_MARKERS, MatchMode, match_text
+from deepspeed_rl.kernels.text_match import (
+    ANY_DIGITS,
+    OTHER_BOX_MARKERS,
+    MatchMode,
+    find_fragments,
+    match_text,
+)
 from deepspeed_rl.rewards import builtin
 from deepspeed_rl.rewards.answers import (
     parse_answer_number,
@@ -71,13 +77,17 @@ class KernelScorer(Scorer):
             )
         replies = (*self._upload_replies(samples), self._byte_table)
         answers = [self._parse_answer(sample.task.answer) for sample in samples]
-        values = self._kernel(*replies, answers).tolist()
+        matches = self._kernel(*replies, answers)
 
         unread = [fragment.encode() for fragment in TAG_FRAGMENTS]
         if self.name == "boxed":
             unread += OTHER_BOX_MARKERS
-        is_unread = _contains_any(*replies, unread)
-        is_doubtful = _contains_any(*replies, _DOUBTFUL_MISSES.get(self.name, ()))
+        found = find_fragments(*replies, [*unread, *_DOUBTFUL_MISSES.get(self.name, ())])
+        # One copy brings both results, since each would wait for the device.
+        results = torch.column_stack((matches, found)).cpu().numpy()
+        values = results[:, 0].tolist()
+        is_unread = results[:, 1 : 1 + len(unread)].any(1)
+        is_doubtful = results[:, 1 + len(unread) :].any(1)
         if self.name == "boxed":
             # Plain digits have no other reading, so their miss of a number is certain.
             is_plain = self._kernel(*replies, [ANY_DIGITS] * len(samples)).tolist()
@@ -112,13 +122,3 @@ def _get_typed_answer(sample: Sample) -> object:
     """Returns the answer as a number if the data stores it so. `Task.answer` has it as text."""
     stored = sample.task.stored_answer
     return sample.task.answer if read_stored_number(stored) is None else stored
-
-
-def _contains_any(
-    token_ids: Tensor, lengths: Tensor, table: ByteTable, fragments: Sequence[bytes]
-) -> list[bool]:
-    """Returns True for each row whose text has one of the fragments."""
-    found = torch.zeros_like(lengths, dtype=torch.bool)
-    for fragment in fragments:
-        found |= match_text("contains", token_ids, lengths, table, [fragment] * len(lengths)) > 0
-    return found.tolist()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deepspeed_rl.kernels.last_number import ByteTable, Number, match_last_number
-from deepspeed_rl.kernels.text_match import MatchMode, match_text
+from deepspeed_rl.kernels.text_match import MatchMode, find_fragments, match_text
 from deepspeed_rl.self_test.probe import Inputs, Probe
 
 # These are the bytes of each token in a small vocabulary.
@@ -36,23 +36,19 @@ def _run_reward(inputs: Inputs, name: str) -> list[Tensor]:
     lengths = inputs.upload(list(map(len, REPLIES)))
     table = ByteTable.from_pieces(PIECES, inputs.device)
     numbers = [Number(negative=False, whole=b"1200", fraction=b"")] * len(REPLIES)
+    # Every reward also searches for fragments, to find the replies with thinking or answer tags.
+    found = find_fragments(ids, lengths, table, [b"1200", b"boxed{1", b"-"])
     if name == "last_number":
-        return [match_last_number(ids, lengths, table, numbers)]
+        return [found, match_last_number(ids, lengths, table, numbers)]
     answer_lists: list[Sequence[bytes | Number]] = []
     if name in ("gsm8k", "boxed"):
         answer_lists.append(numbers)
     if name != "gsm8k":
         answer_lists.append([b"1200"] * len(REPLIES))
     mode = cast(MatchMode, name)
-    return [match_text(mode, ids, lengths, table, answers) for answers in answer_lists]
+    return [found, *(match_text(mode, ids, lengths, table, each) for each in answer_lists)]
 
 
 def list_reward_probes(name: str) -> list[Probe]:
-    """Returns the probes for a built-in reward.
-
-    Every such reward also uses `contains`, to find the replies that have thinking or answer tags.
-    """
-    return [
-        Probe("reward_kernels", _run_reward, (reward,), torch.float32)
-        for reward in (name, "contains")
-    ]
+    """Returns the probes for a built-in reward."""
+    return [Probe("reward_kernels", _run_reward, (name,), torch.float32)]

@@ -175,6 +175,18 @@ def test_patterns_are_found_as_python_finds_substrings(search):
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize(
+    "find", [text_match.find_fragments_triton, text_match.find_fragments_torch]
+)
+def test_fragments_are_found_across_tokens_and_not_in_padding(find):
+    table = numbers.ByteTable.from_pieces([b"thi", b"nk", b">", b"1/2", b""], torch.device(DEVICE))
+    ids = torch.tensor([[0, 4, 1, 2], [3, 0, 1, 2], [1, 0, UNKNOWN_ID, 3]], device=DEVICE)
+    lengths = torch.tensor([4, 3, 3], device=DEVICE)
+    found = find(ids, lengths, table, [b"think>", b"/", b"kt", b"think"])
+    assert found.tolist() == [[1, 0, 0, 1], [0, 1, 0, 1], [0, 0, 1, 0]]
+
+
+@pytest.mark.kernel
 def test_gpu_reward_simple():
     ids = torch.tensor(
         [[5, 6, 7, 2, 0], [5, 2, 6, 7, 0], [6, 5, 7, 2, 0], [5, 5, 5, 6, 7], [6, 9, 6, 7, 0]],

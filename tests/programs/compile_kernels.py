@@ -167,6 +167,7 @@ def compile_rewards():
     for width in 1, 512:
         ids = torch.zeros(16, width, dtype=torch.int64)
         token_match.contains_pattern_triton(ids, ids, INT64, INT64)
+        text_match.find_fragments_triton(ids, INT64, table, [b"1", b"21"])
         last_number.match_triton(ids, INT64, table, numbers)
         for mode in "exact_match", "contains", "boxed":
             text_match.match_text_triton(mode, ids, INT64, table, [b"1"] * 16)
