@@ -78,11 +78,11 @@ def _guard_last_pages(setattr):
     """
     plain_unmap = Arena.unmap
 
-    def check_and_unmap(arena):
+    def check_and_unmap(arena, wait=True):
         if arena.bytes.is_cuda:
             rest_of_page = -arena.mapped_bytes % mmap.PAGESIZE
             unmapped = arena.bytes[arena.mapped_bytes : arena.mapped_bytes + rest_of_page]
             assert unmapped.eq(0xFF).all(), "wrote to unmapped memory"
-        plain_unmap(arena)
+        plain_unmap(arena, wait)
 
     setattr(Arena, "unmap", check_and_unmap)

@@ -75,11 +75,11 @@ class _CudaPages:
         _check_status(self.cu.cuMemRelease(handle))  # the mapping keeps it alive
 
     def unmap(self) -> None:
-        self._unmap(self.cu, self.device, self.mappings)
+        """The device must have finished with the memory."""
+        self._unmap(self.cu, self.mappings)
 
     @staticmethod
-    def _unmap(cu: Any, device: torch.device, mappings: list[tuple[int, int]]) -> None:
-        torch.cuda.synchronize(device)
+    def _unmap(cu: Any, mappings: list[tuple[int, int]]) -> None:
         while mappings:
             _check_status(cu.cuMemUnmap(*mappings.pop()))
 
@@ -88,7 +88,8 @@ class _CudaPages:
         cu: Any, device: torch.device, mappings: list[tuple[int, int]], address: int, size: int
     ) -> None:
         with contextlib.suppress(RuntimeError):  # the context may have died first
-            _CudaPages._unmap(cu, device, mappings)
+            torch.cuda.synchronize(device)
+            _CudaPages._unmap(cu, mappings)
             _check_status(cu.cuMemAddressFree(address, size))
 
 
@@ -142,6 +143,9 @@ class Arena:
             self._pages.map(size)
             self.mapped_bytes = size
 
-    def unmap(self) -> None:
+    def unmap(self, wait: bool = True) -> None:
+        """Frees the memory. Without `wait`, the device must have finished with it already."""
+        if wait and isinstance(self._pages, _CudaPages):
+            torch.cuda.synchronize(self._pages.device)
         self._pages.unmap()
         self.mapped_bytes = 0

@@ -65,7 +65,7 @@ class _TensorStore:
         self._used = 0
         self._mapped = 0
         for arena in self._arenas:
-            arena.unmap()
+            arena.unmap(wait=arena is self._arenas[0])
 
 
 class KVCache:
