@@ -421,7 +421,7 @@ def test_broken_overlapped_bursts_are_replaced(config, train, monkeypatch, caplo
     start = decode.Decoder.start
 
     def start_with_wrong_tokens(decoder, sequences):
-        is_overlapped = any(sequence.num_inflight_steps for sequence in sequences)
+        is_overlapped = any(each.device_length > each.completion.num_tokens for each in sequences)
         if is_overlapped:
             batch, _replay = decoder._current
             batch.sampler.token.fill_(3)

@@ -16,6 +16,7 @@ from deepspeed_rl.errors import InputError, first_line
 # These come from malloc.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
+RARE_GC_THRESHOLD = 50_000  # new objects, where Python 3.11 has 700
 TO_HOLD_LESS = (
     "use more ranks with zero_optimization.stage 3, set zero_optimization.offload_optimizer, "
     "or set rl.lora"
@@ -100,6 +101,20 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def collect_garbage_rarely() -> Iterator[None]:
+    """Raises the threshold of Python's youngest generation, unless collection is off.
+
+    Each collection walks through all new lists of tokens, though they cannot be part of a cycle.
+    """
+    threshold = gc.get_threshold()[0]
+    gc.set_threshold(threshold and max(threshold, RARE_GC_THRESHOLD))
+    try:
+        yield
+    finally:
+        gc.set_threshold(threshold)
 
 
 @contextmanager

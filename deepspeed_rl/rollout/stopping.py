@@ -30,7 +30,7 @@ def check_stop(
             count = count_to_stop
             reason = "stop"
     for eos_id in sampling.eos_token_ids or ():
-        if eos_id in token_ids[:count]:
+        if eos_id in token_ids and token_ids.index(eos_id) < count:
             count = token_ids.index(eos_id) + 1
             reason = "eos"
     return count, reason

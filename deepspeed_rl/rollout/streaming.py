@@ -376,8 +376,11 @@ class StreamingEngine(RolloutEngine):
         """Appends sampled tokens up to the first that ends the request, and then finishes it."""
         token_bytes = self._token_bytes if completion.sampling.stop else []
         count, finish_reason = check_stop(completion, token_ids, token_bytes)
-        completion.generated_ids += token_ids[:count]
-        completion.logprobs += logprobs[:count]
+        if finish_reason:
+            token_ids = token_ids[:count]
+            logprobs = logprobs[:count]
+        completion.generated_ids += token_ids
+        completion.logprobs += logprobs
         completion.versions += [self.version] * count
         if finish_reason:
             self._finish_request(completion, finish_reason)

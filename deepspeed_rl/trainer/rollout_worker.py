@@ -15,7 +15,7 @@ from deepspeed_rl.data.order import iter_eval_tasks
 from deepspeed_rl.distributed import collectives
 from deepspeed_rl.distributed.heartbeat import Heartbeat
 from deepspeed_rl.errors import warn_once
-from deepspeed_rl.memory.usage import explain_out_of_memory
+from deepspeed_rl.memory.usage import collect_garbage_rarely, explain_out_of_memory
 from deepspeed_rl.monitoring.eval_metrics import compute_eval_metrics
 from deepspeed_rl.monitoring.logs import Metrics
 from deepspeed_rl.rewards.reward import holds_environments
@@ -95,7 +95,7 @@ class RolloutWorker:
         """Flips the model from training to decoding, and back at the end."""
         collectives.barrier()
         start_time = time.perf_counter()
-        with explain_out_of_memory("decoding"), self.server.awake():
+        with explain_out_of_memory("decoding"), collect_garbage_rarely(), self.server.awake():
             wake_seconds = collectives.get_synchronized_time() - start_time
             yield
             end_time = time.perf_counter()

@@ -46,12 +46,24 @@ def test_the_newest_sequence_is_preempted_and_restarts_first():
     for _ in range(3):
         for sequence in scheduler.schedule(1).sequences:
             sequence.completion.generated_ids.append(9)
+            sequence.device_length += 1
     assert scheduler.num_preemptions == 0
 
     scheduler.schedule(1)
     assert scheduler.num_preemptions == 1
     assert list(scheduler.running) == [oldest]
     assert list(scheduler.waiting) == [newest, waiting]
+
+
+def test_slots_are_taken_ahead_only_while_half_of_the_cache_stays_free():
+    scheduler = make_scheduler(80)
+    add_request(scheduler, [3, 4], max_new_tokens=50)
+    counts = []
+    for _ in range(19):
+        (sequence,) = scheduler.schedule(2).sequences
+        sequence.device_length += 2
+        counts.append(len(sequence.slots))
+    assert counts == [3] + [19] * 8 + [35] * 8 + [37, 39]
 
 
 def test_the_least_recently_used_prefix_is_evicted():

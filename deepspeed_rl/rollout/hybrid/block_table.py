@@ -57,10 +57,14 @@ class BlockTable:
         offsets = []
         counts = []
         for sequence, num_uploaded in self._num_uploaded.items():
+            if len(sequence.slots) == num_uploaded:
+                continue
             offsets.append(self.starts[sequence] + num_uploaded - len(new_slots))
             counts.append(len(sequence.slots) - num_uploaded)
             new_slots += sequence.slots[num_uploaded:]
             self._num_uploaded[sequence] = len(sequence.slots)
+        if not new_slots:
+            return
         device = self.slots.device
         indices = upload(np.repeat(offsets, counts) + np.arange(len(new_slots)), device)
         values = upload(np.asarray(new_slots), device, torch.int32)

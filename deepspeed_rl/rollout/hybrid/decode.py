@@ -50,7 +50,6 @@ class Burst:
         if outputs[0].is_cuda:
             self._copied_event = torch.cuda.current_stream().record_event()
         for sequence in sequences:
-            sequence.num_inflight_steps += num_steps
             sequence.device_length += num_steps
 
     def read(self) -> Iterator[tuple[Sequence, list[int], list[float], np.ndarray | None]]:
@@ -62,8 +61,6 @@ class Burst:
         """
         if self._copied_event:
             self._copied_event.synchronize()
-        for sequence in self.sequences:
-            sequence.num_inflight_steps -= self.num_steps
         token_ids, logprobs, *optional = self._host_outputs
         routed_experts = optional[0].numpy() if optional else [None] * len(token_ids)
         return zip(
@@ -114,12 +111,7 @@ class Decoder:
             self._current = self._load_batch(sequences)
         batch, step = self._current
         self._block_table.upload_new_slots()
-        batch.step_index.zero_()
-        most_remaining = max(
-            sequence.completion.num_remaining_tokens - sequence.num_inflight_steps
-            for sequence in sequences
-        )
-        num_steps = min(self.burst_steps, most_remaining)
+        num_steps = self._count_steps(sequences)
         for _ in range(num_steps):
             step()
         recorder = self._experts_recorder
@@ -131,6 +123,15 @@ class Decoder:
         self._sequences = []
         self._current = None
         self._block_table.release()
+
+    def _count_steps(self, sequences: list[Sequence]) -> int:
+        """A burst is short only if it takes all its sequences to their greatest length."""
+        most_remaining = 0
+        for sequence in sequences:
+            most_remaining = max(most_remaining, sequence.max_length - sequence.device_length)
+            if most_remaining >= self.burst_steps:
+                return self.burst_steps
+        return most_remaining
 
     def _load_batch(self, sequences: list[Sequence]) -> tuple[DecodeBatch, graphs.DecodeStep]:
         self._block_table.set_sequences(sequences)

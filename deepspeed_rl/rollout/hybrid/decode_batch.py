@@ -110,7 +110,7 @@ class DecodeBatch:
             results += (routed_experts,)
         for output, result in zip(self.outputs, results, strict=True):
             output.index_copy_(1, self.step_index, result[:, None])
-        # The index wraps around because warming up a graph may take more steps than a burst has.
+        # The index wraps around, so after a whole burst it is ready for the next.
         self.step_index.add_(1).remainder_(self._burst_steps)
 
     def load(
@@ -123,6 +123,7 @@ class DecodeBatch:
             previous: The batch of the last burst, which may be this one.
             kept_rows: The rows that the first of `sequences` had in `previous`.
         """
+        self.step_index.zero_()
         added = [sequence.completion for sequence in sequences[len(kept_rows) :]]
         self.sampler.load(added, previous.sampler if previous else None, kept_rows)
 

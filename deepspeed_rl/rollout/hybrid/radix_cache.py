@@ -12,6 +12,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import numpy as np
+
 Slots: TypeAlias = "array[int]"
 
 
@@ -85,22 +87,24 @@ class RadixCache:
         self._num_evictable_slots = 0
 
     @property
+    def num_free_slots(self) -> int:
+        return self.capacity - self.high_water_mark + len(self._free_slots)
+
+    @property
     def num_available_slots(self) -> int:
         """The number of slots that are free or can be evicted."""
-        never_allocated = self.capacity - self.high_water_mark
-        return never_allocated + len(self._free_slots) + self._num_evictable_slots
+        return self.num_free_slots + self._num_evictable_slots
 
     def allocate(self, count: int) -> Slots:
         """Returns `count` slots. Freed slots are reused first, because they already have memory."""
-        assert count <= self.num_available_slots
-        while count > self.capacity - self.high_water_mark + len(self._free_slots):
+        while count > self.num_free_slots:
             self._evict_node()
         first_reused = max(0, len(self._free_slots) - count)
         slots = self._free_slots[first_reused:]
         del self._free_slots[first_reused:]
         first_new = self.high_water_mark
         self.high_water_mark += count - len(slots)
-        slots.extend(range(first_new, self.high_water_mark))
+        slots.frombytes(np.arange(first_new, self.high_water_mark, dtype=slots.typecode).tobytes())
         return slots
 
     def free(self, slots: Slots) -> None:

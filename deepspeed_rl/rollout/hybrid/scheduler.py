@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from deepspeed_rl.rollout.hybrid.routed_experts import RoutedExpertsRecorder
     from deepspeed_rl.rollout.hybrid.state_slots import StateSlotPool
 
+# While the cache has plenty of room, sequences get slots for so many bursts at once.
+LOOKAHEAD_BURSTS = 8
+
 
 class Scheduler:
     """Schedules requests first come, first served.
@@ -31,6 +34,8 @@ class Scheduler:
         # The oldest sequence comes first.
         self.running: dict[Completion, Sequence] = {}
         self.num_preemptions = 0
+        # Every running sequence has slots for so many steps beyond those that were scheduled.
+        self._num_spare_steps = 0
 
     def reset(
         self, num_kv_slots: int, num_state_slots: int = 0, waiting: Iterable[Completion] = ()
@@ -117,8 +122,8 @@ class Scheduler:
         prefills = self._schedule_waiting(num_steps)
         sequences = [
             sequence
-            for completion, sequence in self.running.items()
-            if completion.num_remaining_tokens > sequence.num_inflight_steps
+            for sequence in self.running.values()
+            if sequence.device_length < sequence.max_length
         ]
         num_kv_slots = self.radix_cache.high_water_mark
         num_state_slots = self.state_pool.high_water_mark if self.state_pool else 0
@@ -126,9 +131,24 @@ class Scheduler:
 
     def _schedule_running(self, num_steps: int) -> None:
         """Gives each running sequence slots for `num_steps` more tokens, or preempts it."""
+        if self._num_spare_steps < num_steps:
+            self._num_spare_steps = self._choose_lookahead(num_steps)
+            self._allocate_slots(self._num_spare_steps)
+        self._num_spare_steps -= num_steps
+
+    def _choose_lookahead(self, num_steps: int) -> int:
+        """Slots are taken early only if half of the cache stays free, so that none is missed."""
+        lookahead = LOOKAHEAD_BURSTS * num_steps
+        cache = self.radix_cache
+        if cache.num_free_slots - lookahead * len(self.running) >= cache.capacity / 2:
+            return lookahead
+        return num_steps
+
+    def _allocate_slots(self, num_steps: int) -> None:
         cache = self.radix_cache
         for completion, sequence in list(self.running.items()):
-            num_slots = _count_slots(completion, sequence.num_inflight_steps + num_steps)
+            # The last token needs no slot.
+            num_slots = min(sequence.device_length + num_steps, sequence.max_length) - 1
             needed = num_slots - len(sequence.slots)
             while needed > cache.num_available_slots and completion in self.running:
                 self._preempt_newest()
@@ -195,6 +215,7 @@ class Scheduler:
             fixed_experts = recorder.get_fixed_experts(completion)
             chunks = [recorder.plan_prefill(chunk, fixed_experts, num_cached) for chunk in chunks]
 
+        self._num_spare_steps = 0
         del self.waiting[completion]
         self.running[completion] = Sequence(
             completion,
@@ -202,6 +223,7 @@ class Scheduler:
             prefix_length=len(token_ids),
             slots=slots,
             device_length=completion.num_tokens,
+            max_length=completion.max_kv_tokens + 1,
             state_slot=chunks[-1].state_slot,
         )
         return chunks

@@ -26,12 +26,12 @@ class Sequence:
     slots: Slots
     # The device reaches this length after all queued steps, unless the sequence ends earlier.
     device_length: int
+    # The sequence ends at this length at the latest.
+    max_length: int
     # Recurrent layers and sliding-window ring buffers keep the sequence's state here.
     state_slot: int = 0
     # Images can move the positions of later tokens by this much. It is computed on first use.
     position_offset: int | None = None
-    # This counts the decode steps that are queued on the device and have not been read yet.
-    num_inflight_steps: int = 0
 
 
 # This stands for the expert that an earlier pass chooses, which the host does not know yet.
