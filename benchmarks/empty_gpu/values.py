@@ -1,5 +1,6 @@
 """Values on the empty GPU read as 0. These patches supply the few that the host needs."""
 
+import random
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from deepspeed_rl import Completion
 from deepspeed_rl.kernels import packed_attention
 
 ORDINARY_TOKENS = 3, 1000
+NUM_DRAWN_TOKENS = 1 << 16
 
 
 def supply_offsets() -> None:
@@ -40,7 +42,8 @@ def supply_offsets() -> None:
 def supply_tokens(reply_lengths: Iterator[int] | None) -> None:
     """Makes decoding return random tokens. `reply_lengths` says where each reply has its EOS."""
     read = Burst.read
-    generator = np.random.default_rng(0)
+    generator = random.Random(0)
+    drawn = np.random.default_rng(0).integers(*ORDINARY_TOKENS, NUM_DRAWN_TOKENS)
     lengths: dict[Completion, int] = {}
 
     def place_eos(completion: Completion, tokens: np.ndarray, reply_lengths: Iterator[int]) -> None:
@@ -53,7 +56,8 @@ def supply_tokens(reply_lengths: Iterator[int] | None) -> None:
     def read_random_tokens(burst: Burst) -> Iterator[tuple[Any, ...]]:
         # They go where the device would have put them, which adds little to the host's time.
         tokens = getattr(burst, BURST_OUTPUTS)[0].numpy()
-        tokens[:] = generator.integers(*ORDINARY_TOKENS, tokens.shape)
+        start = generator.randrange(len(drawn) - tokens.size)
+        tokens[:] = drawn[start : start + tokens.size].reshape(tokens.shape)
         if reply_lengths:
             for sequence, row in zip(burst.sequences, tokens, strict=True):
                 place_eos(sequence.completion, row, reply_lengths)
