@@ -96,8 +96,9 @@ class OptimizerMemory:
         if not self._sharding.on_gpu or self._stage == 0 or self._is_bf16_optimizer:
             return 0
         if self._sharding.sums_in_place:
-            # Only small gradients wait, and they are converted to the dtype of their sums.
-            return min(self.trained, BATCH_ELEMENTS) * (self._size + self._sum_bytes)
+            # Only small gradients wait. Those in 16 bits also get a copy in their sums' dtype.
+            converted = FP32 if self._has_fp32_sums else 0
+            return min(self.trained, BATCH_ELEMENTS) * (self._size + converted)
         buffers = 2 if self._stage < 3 and self._sharding.options.get("overlap_comm") else 1
         return buffers * self._bucket_weights * self._size
 
