@@ -64,7 +64,8 @@ setup(
     },
     install_requires=REQUIREMENTS,
     extras_require={
-        "vllm": ["vllm>=0.35,<0.36"],
+        # vLLM pins torch, and from 0.33 on to a version above our bound.
+        "vllm": ["vllm>=0.32,<0.33"],
         "agents": ["aiohttp>=3.9", "openai>=1.40"],
         "data": ["datasets", "pyarrow"],
         "images": ["pillow>=10.1"],

@@ -1,12 +1,13 @@
-"""Times a rollout beside transformers' and DeepSpeed's, or the host's share of a decode step.
+"""Times a rollout beside other engines', or the host's share of a decode step.
 
-python benchmarks/rollout.py [--workload long-tail] [--peers generate deepspeed]
+python benchmarks/rollout.py [--workload long-tail] [--peers generate deepspeed vllm]
 python benchmarks/rollout.py --host
 """
 
 import argparse
 import functools
 import statistics
+import tempfile
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import torch
 from floor import floor, measure_device
 from workloads import (
     DEVICE,
+    DTYPE,
     ON_GPU,
     WORKLOADS,
     Workload,
@@ -78,10 +80,42 @@ def deepspeed_rollout(workload: Workload) -> Generate:
     )
 
 
+def vllm_generate(workload: Workload) -> Generate:
+    """Runs vLLM by itself. Like ours, it returns log-probabilities and no text."""
+    import vllm
+
+    with tempfile.TemporaryDirectory() as folder:
+        workload.model().save_pretrained(folder)
+        torch.cuda.empty_cache()
+        llm = vllm.LLM(
+            folder,
+            dtype=DTYPE,
+            skip_tokenizer_init=True,
+            max_model_len=workload.prompt_tokens + workload.new_tokens,
+            max_num_seqs=RolloutConfig().max_batch_size,
+            gpu_memory_utilization=0.8,
+        )
+    rows = workload.prompt_ids().repeat_interleave(workload.samples, 0).tolist()
+    prompts = [{"prompt_token_ids": row} for row in rows]
+
+    def generate(lengths: list[int]) -> None:
+        # Ours starts each rollout with an empty cache too.
+        assert llm.reset_prefix_cache()
+        samplings = [
+            vllm.SamplingParams(max_tokens=n, ignore_eos=True, logprobs=0, detokenize=False)
+            for n in lengths
+        ]
+        results = llm.generate(prompts, samplings, use_tqdm=False)
+        assert [len(result.outputs[0].token_ids) for result in results] == lengths
+
+    return generate
+
+
 CONTENDERS = {
     "deepspeed_rl": ours,
     "generate": transformers_generate,
     "deepspeed": deepspeed_rollout,
+    "vllm": vllm_generate,
     "lora": functools.partial(ours, with_lora=True),
 }
 
@@ -121,7 +155,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="long-tail" if ON_GPU else "cpu")
     parser.add_argument(
-        "--peers", nargs="*", choices=["generate", "deepspeed", "lora"], default=["generate"]
+        "--peers",
+        nargs="*",
+        choices=["generate", "deepspeed", "vllm", "lora"],
+        default=["generate"],
     )
     parser.add_argument(
         "--rounds", type=int, default=1 if ON_GPU else 3, help="each one's fastest round counts"

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -59,6 +60,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU, and TEST_DEVICE=cuda")
     if item.get_closest_marker("simulated") and not simulated_gpu.is_active():
         pytest.skip("needs the simulated GPU")
+    if item.get_closest_marker("real_vllm"):
+        if not importlib.util.find_spec("vllm"):
+            pytest.skip("needs the vllm extra")
+        if not ON_GPU:
+            import vllm_on_cpu  # noqa: F401
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import fake_vllm
@@ -311,7 +310,7 @@ def test_an_adapter_fits_the_class_that_it_was_trained_on(config, vlm_folder, tm
 def test_vllm_gets_a_vision_language_models_weights_under_their_stored_names(
     vlm_folder, tokenizer, monkeypatch
 ):
-    monkeypatch.setitem(sys.modules, "vllm", fake_vllm)
+    fake_vllm.install(monkeypatch)
     model = load_model(vlm_folder, torch.float32).model
     pushed = build_rollout(RolloutConfig("vllm"), model, tokenizer)._llm.pushed
     assert len(pushed) > 20

@@ -1,14 +1,8 @@
-"""What is particular to the hf, stub and vllm engines, and to users' own engines."""
+"""What is particular to the hf and stub engines, and to users' own engines."""
 
-import sys
-
-import fake_vllm
 import plain_grpo
 import pytest
 import tiny
-import torch
-from architectures import PACKED
-from safetensors.torch import load_file
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
 from deepspeed_rl.errors import InputError
@@ -34,11 +28,6 @@ class Logging(RolloutEngine):
 class Incomplete(RolloutEngine):
     def generate(self, request, sampling): ...
 """
-
-
-@pytest.fixture
-def vllm(monkeypatch):
-    monkeypatch.setitem(sys.modules, "vllm", fake_vllm)
 
 
 @pytest.fixture
@@ -117,68 +106,9 @@ def test_the_stub_needs_no_model(tokenizer):
         generate_texts([], SamplingConfig(1))
 
 
-@pytest.mark.parametrize("in_process", [True, False])
-def test_a_running_vllm_gets_the_weights_at_each_sync(vllm, project, tokenizer, in_process):
-    llm = fake_vllm.LLM(project / "model")
-    if not in_process:
-        del llm.llm_engine.model_executor
-    model = plain_grpo.load(project / "model")
-    rollout = build_rollout(RolloutConfig("vllm"), model, tokenizer, model=llm)
-    tiny.perturb(model)
-    rollout.sync_weights(1)
-    tiny.assert_plain_logprobs(model, rollout.generate(REQUEST, SamplingConfig(5, top_k=3)))
-    with pytest.raises(ValueError, match="'raw_logprobs' needs a temperature of 1"):
-        rollout.generate(REQUEST, SamplingConfig(5, temperature=0.5))
-
-
-def test_vllm_starts_from_a_path_alone(vllm, project, tokenizer):
-    rollout = build_rollout(RolloutConfig("vllm"), project / "model", tokenizer)
-    batch = rollout.generate(REQUEST, SamplingConfig(5))
-    tiny.assert_plain_logprobs(plain_grpo.load(project / "model"), batch)
-    with pytest.raises(ValueError, match="'processed_logprobs' needs top_k"):
-        rollout.generate(REQUEST, SamplingConfig(5, top_p=0.5))
-
-
-def test_vllm_gets_the_penalty_and_the_suppressed_tokens(vllm, project, tokenizer):
-    model = plain_grpo.load(project / "model")
-    llm = fake_vllm.LLM(project / "model")
-    rollout = build_rollout(RolloutConfig("vllm"), model, tokenizer, model=llm)
-    options = {"repetition_penalty": 1.6, "suppress_tokens": [4, 7, 9]}
-    batch = rollout.generate(tiny.request([[5, 6]]), SamplingConfig(14, top_k=1, **options))
-    expected = model.generate(torch.tensor([[5, 6]]), do_sample=False, max_new_tokens=14, **options)
-    assert tiny.responses(batch) == expected[:, 2:].tolist()
-    tiny.assert_plain_logprobs(model, batch)
-
-
-def test_vllm_gets_a_routers_bias(vllm, tmp_path, tokenizer):
-    model = tiny.model("deepseek_v3", **PACKED["deepseek_v3"])
-    model.save_pretrained(tmp_path)
-    model.model.layers[1].mlp.gate.e_score_correction_bias += 1
-    rollout = build_rollout(RolloutConfig("vllm"), model, tokenizer, model=tmp_path)
-    pushed = rollout._llm.pushed
-    assert pushed.keys() == load_file(tmp_path / "model.safetensors").keys()
-    assert pushed["model.layers.1.mlp.gate.e_score_correction_bias"].tolist() == [1] * 4
-
-
-def test_a_parallel_vllm_is_refused_under_a_launcher(vllm, project, tokenizer, monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
-    with pytest.raises(InputError, match="would hang"):
-        build_rollout(RolloutConfig("vllm"), project / "model", tokenizer, tensor_parallel_size=2)
-
-
-def test_vllm_is_an_extra(monkeypatch, tokenizer):
-    monkeypatch.setitem(sys.modules, "vllm", None)
-    with pytest.raises(InputError, match=r"pip install '.\[vllm\]'"):
-        build_rollout(RolloutConfig("vllm"), tiny.model(), tokenizer)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "rollout", [{"engine": "hf"}, {"engine": "vllm", "options": {"enable_sleep_mode": True}}]
-)
-def test_training_through_another_engine_is_plain_grpo(vllm, config, rollout):
-    config["rl"]["rollout"] = rollout
+def test_training_through_the_hf_engine_is_plain_grpo(config):
+    config["rl"]["rollout"] = {"engine": "hf"}
     config["zero_optimization"]["stage"] = 3
     Trainer(config).train()
     plain_grpo.assert_run_matches(config)

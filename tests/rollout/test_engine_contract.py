@@ -1,8 +1,6 @@
-"""What every engine promises. vLLM is a fake here, unless it is installed and there is a GPU."""
+"""What every engine promises."""
 
 import asyncio
-import importlib.util
-import sys
 
 import fake_vllm
 import pytest
@@ -18,9 +16,13 @@ ENGINES = {
     "hybrid with graphs": {"use_graph_capture": True, "compile": False, "kv_cache_tokens": 4096},
     "hf": {"engine": "hf"},
     "stub": {"engine": "stub", "options": {"replies": ["12+34=46", "7", [5, 0, 31, 6] * 10]}},
-    "vllm": {"engine": "vllm"},
+    "fake vllm": {"engine": "vllm"},
+    "real vllm": {"engine": "vllm"},
 }
-MARKS = {"hybrid with graphs": pytest.mark.gpu, "vllm": pytest.mark.kernel}
+MARKS = {
+    "hybrid with graphs": pytest.mark.gpu,
+    "real vllm": [pytest.mark.kernel, pytest.mark.real_vllm],
+}
 
 RIGHT_PADDED = RolloutRequest(torch.tensor([[3, 4], [5, 0]]), torch.tensor([[1, 1], [1, 0]]))
 BAD_INPUTS = [
@@ -35,8 +37,10 @@ BAD_INPUTS = [
 
 
 @pytest.fixture
-def model(tmp_path):
-    model = tiny.model(head_dim=32)
+def model(request, tmp_path):
+    # vLLM's Qwen2 ignores `head_dim`, and cuts the weights to the size that it expects.
+    kind = "llama" if request.node.get_closest_marker("real_vllm") else "qwen2"
+    model = tiny.model(kind, head_dim=32)
     model.save_pretrained(tmp_path)
     model.config.name_or_path = str(tmp_path)
     # Every engine must ignore these settings.
@@ -50,10 +54,10 @@ def rollout(request, model, tokenizer, monkeypatch):
     if name == "hybrid with graphs":
         request.getfixturevalue("captured_graphs")
         model.to(tiny.DEVICE)
-    if name == "vllm" and torch.cuda.is_available() and importlib.util.find_spec("vllm"):
+    if name == "real vllm":
         model.to(tiny.DEVICE)
-    else:
-        monkeypatch.setitem(sys.modules, "vllm", fake_vllm)
+    if name == "fake vllm":
+        fake_vllm.install(monkeypatch)
     engine = build_rollout(RolloutConfig(**ENGINES[name], new_tokens_per_chunk=3), model, tokenizer)
     yield engine
     engine.shutdown()
@@ -167,7 +171,8 @@ def test_an_interrupted_request_resumes_under_new_weights(rollout, model):
     with rollout.awake():
         rollout.resume(completion)
         rollout.sync_weights(4)
-        rollout.step()
+        while 4 not in completion.versions:
+            rollout.step()
     expect_current_weights_for_new_tokens()
 
     # The weights change while the request is queued.

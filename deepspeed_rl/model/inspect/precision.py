@@ -54,8 +54,15 @@ def upcast_to_fp32(replica: transformers.PreTrainedModel) -> transformers.PreTra
 @contextmanager
 def exact_matmuls() -> Iterator[None]:
     """Turns off gradients and TF32, and also cuDNN and the kernel packages, which may use TF32."""
+    with torch.no_grad(), without_package_kernels(), disable_cudnn(), without_tf32():
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Turns TF32 off in matrix products, and restores the program's choice afterwards."""
     matmul = torch.backends.cuda.matmul
-    with torch.no_grad(), without_package_kernels(), disable_cudnn(), ExitStack() as stack:
+    with ExitStack() as stack:
         if matmul.fp32_precision == "tf32":
             try:
                 precision = torch.get_float32_matmul_precision()

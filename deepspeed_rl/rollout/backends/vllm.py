@@ -1,8 +1,9 @@
-"""Decodes with a second copy of the model, in vLLM. It is written against vLLM 0.35.0."""
+"""Decodes with a second copy of the model, in vLLM. It is tested with vLLM 0.32.0."""
 
 import itertools
 import os
 import tempfile
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import torch.distributed as dist
@@ -10,10 +11,12 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedModel
 
 from deepspeed_rl.compat.transformers import to_checkpoint_weights
+from deepspeed_rl.compat.vllm import hide_false_alarms, keep_random_state, own_engine
 from deepspeed_rl.config.rollout import RolloutConfig, SamplingConfig
 from deepspeed_rl.errors import InputError
 from deepspeed_rl.model.attention import choose_stock_attention
 from deepspeed_rl.model.inference_model import InferenceModel, find_language_model
+from deepspeed_rl.model.inspect.precision import without_tf32
 from deepspeed_rl.model.io.loading import has_adapter
 from deepspeed_rl.model.io.metadata import get_metadata
 from deepspeed_rl.model.limits import ModelLimits
@@ -79,6 +82,7 @@ class VLLMRollout(StreamingEngine):
                 "a folder, a hub name or a running vllm.LLM."
             )
 
+        hide_false_alarms()
         starts_vllm = isinstance(model, str | os.PathLike)
         if starts_vllm:
             model = self._start_vllm(os.fspath(model), cfg or RolloutConfig(), llm_options)
@@ -87,6 +91,7 @@ class VLLMRollout(StreamingEngine):
                 f"{', '.join(llm_options)} cannot be set on a vLLM engine that is already running."
             )
         self._llm: LLMEngine = getattr(model, "llm_engine", model)
+        self._finalizer = own_engine(self, self._vllm, self._llm) if starts_vllm else None
         super().__init__(tokenizer, self._read_limits(tokenizer), cfg)
 
         # Sleeping drops vLLM's weights, so it needs a training model to get them back from.
@@ -122,11 +127,23 @@ class VLLMRollout(StreamingEngine):
             defaults["dtype"] = self._training_model.dtype
             defaults["gpu_memory_utilization"] = 0.3
             defaults["enable_sleep_mode"] = self._training_model.device.type == "cuda"
-        if dist.is_initialized() and "RANK" in os.environ:
-            _check_not_parallel(options)
+        if "RANK" in os.environ:
+            _check_can_run_on_each_rank(options)
             # This gives each rank an engine of its own.
             defaults["distributed_executor_backend"] = "external_launcher"
-        return self._vllm.LLM(path, **(defaults | options))
+        # vLLM turns TF32 off for the whole process, and this turns it back on afterwards.
+        with keep_random_state(), without_tf32():
+            return self._vllm.LLM(path, **(defaults | options))
+
+    def shutdown(self) -> None:
+        """Ends a vLLM that this engine has started. One that was passed in keeps running."""
+        super().shutdown()
+        if self._finalizer:
+            self._finalizer()
+
+    def _check_is_running(self) -> None:
+        if self._finalizer and not self._finalizer.alive:
+            raise RuntimeError("This vllm engine has been shut down. Build a new one.")
 
     def _read_limits(self, tokenizer: "PreTrainedTokenizerBase | None") -> ModelLimits:
         config = self._llm.model_config
@@ -140,10 +157,11 @@ class VLLMRollout(StreamingEngine):
 
     def sync_weights(self, step: int) -> None:
         """Pushes the weights, or leaves that to the next wake-up. All ZeRO-3 ranks must call it."""
+        self._check_is_running()
         self.version = step
         if self._uses_sleep_mode and not self._is_awake:
             return
-        # vLLM cannot drop its prefix cache while running requests hold blocks of it.
+        # vLLM may already have sampled their next tokens, with the old weights.
         for completion in self._unfinished:
             self._remove_request(completion)
         self._push_weights()
@@ -151,6 +169,7 @@ class VLLMRollout(StreamingEngine):
             self._add_request(completion)
 
     def _wake(self) -> None:
+        self._check_is_running()
         if self._uses_sleep_mode:
             self._llm.wake_up(["weights"])
             self._push_weights()
@@ -158,6 +177,7 @@ class VLLMRollout(StreamingEngine):
 
     def _sleep(self) -> None:
         if self._uses_sleep_mode:
+            self._check_is_running()
             # Level 2 drops the weights too.
             self._llm.sleep(level=2)
 
@@ -180,7 +200,8 @@ class VLLMRollout(StreamingEngine):
             self._llm.collective_rpc("reload_weights", kwargs=arguments)
         finally:
             inference_model.release()
-        self._llm.reset_prefix_cache()
+        # Otherwise vLLM keeps the old cache if anyone else has a request in it.
+        self._llm.reset_prefix_cache(reset_running_requests=True)
 
     def _has_worker_in_this_process(self) -> bool:
         if not hasattr(self._llm, "model_executor"):
@@ -209,8 +230,12 @@ class VLLMRollout(StreamingEngine):
 
     def _add_request(self, completion: Completion) -> None:
         request_id = f"deepspeed_rl-{id(self)}-{next(self._id_counter)}"
-        prompt = {"prompt_token_ids": completion.prompt_ids + completion.generated_ids}
-        self._llm.add_request(request_id, prompt, self._make_sampling_params(completion))
+        prompt = self._vllm.inputs.tokens_input(completion.prompt_ids + completion.generated_ids)
+        try:
+            self._llm.add_request(request_id, prompt, self._make_sampling_params(completion))
+        except self._vllm.exceptions.VLLMValidationError as error:
+            # It is no ValueError, so one bad request would otherwise fail all the others.
+            raise ValueError(f"vLLM refuses the request: {error}") from None
         self._request_ids[completion] = request_id
         self._requests[request_id] = completion
 
@@ -225,27 +250,33 @@ class VLLMRollout(StreamingEngine):
         sampling = completion.sampling
         min_tokens = max(0, sampling.min_new_tokens - len(completion.generated_ids))
         self._check_logprobs_match(sampling, min_tokens)
-        eos_ids = sampling.eos_token_ids or ()
-        optional: dict[str, object] = {"min_p": sampling.min_p} if sampling.min_p else {}
-        if sampling.repetition_penalty != 1:
-            optional["repetition_penalty"] = sampling.repetition_penalty
-        if sampling.suppress_tokens:
-            optional["logit_bias"] = dict.fromkeys(sampling.suppress_tokens, -100.0)
+        if sampling.temperature > 0 and sampling.min_p and sampling.top_p < 1:
+            raise ValueError(
+                "vLLM applies min_p before top_p, and so would keep fewer tokens than the other "
+                "engines. Use only one of the two"
+            )
+        suppressed_ids = self._keep_known_ids(sampling.suppress_tokens)
         return self._vllm.SamplingParams(
             temperature=max(0.0, sampling.temperature),
             top_p=sampling.top_p,
             top_k=max(0, sampling.top_k),
+            min_p=sampling.min_p,
+            repetition_penalty=sampling.repetition_penalty,
+            logit_bias=dict.fromkeys(suppressed_ids, -100.0) or None,
             max_tokens=completion.num_remaining_tokens,
             min_tokens=min_tokens,
             logprobs=0,
             detokenize=False,
             ignore_eos=True,
-            stop_token_ids=[eos_id for eos_id in eos_ids if eos_id < self.limits.vocab_size],
+            stop_token_ids=self._keep_known_ids(sampling.eos_token_ids or ()),
             # The length is part of the seed, so that a resumed request gets new random numbers.
             seed=derive_seed(sampling.seed or 0, completion.num_tokens),
             output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA,
-            **optional,
         )
+
+    def _keep_known_ids(self, token_ids: Sequence[int]) -> list[int]:
+        """Drops the ids beyond the vocabulary. They are never sampled, and vLLM refuses them."""
+        return [int(token_id) for token_id in token_ids if token_id < self.limits.vocab_size]
 
     def _check_logprobs_match(self, sampling: SamplingConfig, min_tokens: int) -> None:
         """Raises `ValueError` if vLLM would report other log-probabilities than the trainer's.
@@ -272,11 +303,17 @@ class VLLMRollout(StreamingEngine):
         raise ValueError(
             f"with logprobs_mode={mode!r}, vLLM would report other log-probabilities than the "
             "trainer's. 'raw_logprobs' needs a temperature of 1; 'processed_logprobs' needs top_k, "
-            "top_p, min_p, min_new_tokens, repetition_penalty and suppress_tokens off"
+            "top_p, min_p, min_new_tokens, repetition_penalty and suppress_tokens off. "
+            "Set logprobs_mode in rollout.options"
         )
 
 
-def _check_not_parallel(options: dict[str, object]) -> None:
+def _check_can_run_on_each_rank(options: dict[str, object]) -> None:
+    if not dist.is_initialized():
+        raise InputError(
+            "Under a launcher, call deepspeed.init_distributed() before you build the vllm engine. "
+            "vLLM would otherwise make each rank a process group of its own."
+        )
     for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
         size = options.get(name, 1)
         if isinstance(size, int | float) and size > 1:
