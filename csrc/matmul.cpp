@@ -1,4 +1,4 @@
-// The matrix product of training and prefill, for processors whose widest vectors MKL does not use.
+// The matrix product of training and prefill, for processors on which MKL is slow.
 
 #include "matmul.h"
 
@@ -162,9 +162,9 @@ extern "C" void matmul_float32(const float* a, const float* b, float* c, int64_t
     }
 }
 
-// torch's BLAS on x86 is MKL, which uses AVX-512 only on Intel's processors.
-extern "C" int has_vectors_that_mkl_ignores() {
-#ifdef __AVX512F__
+// torch's BLAS on x86 is MKL, which has its best kernels, and AVX-512, only for Intel's processors.
+extern "C" int is_faster_than_mkl() {
+#if defined(__AVX2__) && defined(__FMA__)
     return !__builtin_cpu_is("intel");
 #else
     return 0;

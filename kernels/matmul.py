@@ -1,7 +1,7 @@
 """Matrix products that use a C++ kernel on the processors where torch's BLAS is slow.
 
-MKL leaves AVX-512 unused on AMD's processors, which halves its speed there. The choice depends on
-the processor and the shapes, and never on a timing, so that a run repeats bit for bit.
+On AMD's processors MKL has slower kernels than on Intel's, and leaves AVX-512 unused. The choice
+depends on the processor and the shapes, and never on a timing, so that a run repeats bit for bit.
 """
 
 import functools
@@ -22,7 +22,7 @@ def is_blas_slow() -> bool:
     library = native.load_library()
     if library is None or not torch.backends.mkl.is_available():
         return False
-    return bool(library.has_vectors_that_mkl_ignores())
+    return bool(library.is_faster_than_mkl())
 
 
 def prefers_native(a: Tensor, b: Tensor) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from deepspeed_rl.kernels import matmul
 from deepspeed_rl.machine.cards import CardSpec, identify_card
 from deepspeed_rl.memory.usage import free_bytes
 
@@ -87,7 +88,11 @@ def measure_flops(device: torch.device, dtype: torch.dtype, size: int, tries: in
     # Constant matrices would flatter a GPU, which then draws less power and clocks higher.
     values = torch.arange(size * size, dtype=torch.float32, device=device).sin_()
     a, b, out = values.to(dtype).view(size, size).repeat(3, 1, 1)
-    return 2 * size**3 / _time_best(lambda: torch.mm(a, b, out=out), device, tries)
+    seconds = _time_best(lambda: torch.mm(a, b, out=out), device, tries)
+    if matmul.prefers_native(a, b):
+        # By torch's rate alone, a step could take less than its floor.
+        seconds = min(seconds, _time_best(lambda: matmul.matmul_native(a, b, out), device, tries))
+    return 2 * size**3 / seconds
 
 
 def _time_best(work: Callable[[], object], device: torch.device, tries: int) -> float:
