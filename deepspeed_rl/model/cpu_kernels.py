@@ -44,7 +44,8 @@ def _patch_norms(model: PreTrainedModel) -> None:
     if not active_paths().cpu_norm:
         return
     for module in model.modules():
-        if hasattr(module, "variance_epsilon") and _is_plain_rms_norm(type(module)):
+        norm_class: Any = type(module)
+        if hasattr(module, "variance_epsilon") and _is_plain_rms_norm(norm_class):
             replace_forward(module, _forward_norm)
 
 
