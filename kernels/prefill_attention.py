@@ -54,8 +54,7 @@ def attend_to_copies(
     return packed_attention(q, k, v, sinks, metadata, options).contiguous()
 
 
-@torch.library.custom_op("deepspeed_rl::prefill_attention", mutates_args=("cache",))
-def prefill_attention(
+def _prefill_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -89,6 +88,17 @@ def prefill_attention(
     return attend_to_copies(q, cache, sinks, metadata, options)
 
 
-@prefill_attention.register_fake
 def _prefill_attention_fake(q: Tensor, *_: object) -> Tensor:
     return q.new_empty(q.shape)
+
+
+# This avoids `custom_op`, whose wrappers cost the host as much as the launches do.
+_NAME = "deepspeed_rl::prefill_attention"
+torch.library.define(
+    _NAME,
+    torch.library.infer_schema(_prefill_attention, mutates_args=("cache",)),
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+torch.library.impl(_NAME, "default", _prefill_attention)
+torch.library.register_fake(_NAME, _prefill_attention_fake)
+prefill_attention = torch.ops.deepspeed_rl.prefill_attention.default
