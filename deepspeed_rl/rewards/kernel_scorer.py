@@ -84,10 +84,10 @@ class KernelScorer(Scorer):
             unread += OTHER_BOX_MARKERS
         found = find_fragments(*replies, [*unread, *_DOUBTFUL_MISSES.get(self.name, ())])
         # One copy brings both results, since each would wait for the device.
-        results = torch.column_stack((matches, found)).cpu().numpy()
+        results = torch.column_stack((matches, found)).cpu()
         values = results[:, 0].tolist()
-        is_unread = results[:, 1 : 1 + len(unread)].any(1)
-        is_doubtful = results[:, 1 + len(unread) :].any(1)
+        is_unread = results[:, 1 : 1 + len(unread)].any(1).tolist()
+        is_doubtful = results[:, 1 + len(unread) :].any(1).tolist()
         if self.name == "boxed":
             # Plain digits have no other reading, so their miss of a number is certain.
             is_plain = self._kernel(*replies, [ANY_DIGITS] * len(samples)).tolist()
