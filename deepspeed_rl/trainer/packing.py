@@ -5,6 +5,7 @@ chunks, for which they need only the chunks' sizes.
 """
 
 import heapq
+import math
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -60,7 +61,7 @@ def assign_chunks(
 
     # The search starts at a lower bound, and tries only multiples of the number of ranks.
     total_tokens = sum(min(count, token_budget) for count in token_counts)
-    num_batches = max(1, total_tokens // token_budget, sum(row_counts) // max_rows)
+    num_batches = max(1, math.ceil(total_tokens / token_budget), sum(row_counts) // max_rows)
     num_batches += -num_batches % num_ranks
     batches = _bin_pack(largest_first, num_batches, token_budget, max_rows)
     while batches is None:

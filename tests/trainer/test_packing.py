@@ -139,3 +139,8 @@ def test_rows_reordered_by_packing_keep_their_own_values(model_type):
     gradients = torch.autograd.grad(logprobs, parameters, weights)
     expected_gradients = torch.autograd.grad(expected, parameters, weights)
     torch.testing.assert_close(gradients, expected_gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_large_step_whose_last_micro_batch_is_not_full_gets_no_spare_ones():
+    (batches,) = assign_chunks([100] * 320, [8] * 320, token_budget=300, num_ranks=1, max_rows=99)
+    assert len(batches) == 107
