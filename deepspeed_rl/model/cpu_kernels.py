@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,24 +45,23 @@ def _patch_norms(model: PreTrainedModel) -> None:
     if not active_paths().cpu_norm:
         return
     for module in model.modules():
-        norm_class: Any = type(module)
-        if hasattr(module, "variance_epsilon") and _is_plain_rms_norm(norm_class):
+        if hasattr(module, "variance_epsilon") and _is_plain_rms_norm(type(module).forward):
             replace_forward(module, _forward_norm)
 
 
 @functools.cache
-def _is_plain_rms_norm(norm_class: Any) -> bool:
-    """Tries the class's forward, because many norms add 1 to the weight, or have a gate or a bias.
+def _is_plain_rms_norm(forward: Callable[..., Tensor]) -> bool:
+    """Tries a class's forward, because many norms add 1 to the weight, or have a gate or a bias.
 
     It gets only a weight and an epsilon, so it fails if it depends on anything else.
     """
-    if list(inspect.signature(norm_class.forward).parameters) != ["self", "hidden_states"]:
+    if list(inspect.signature(forward).parameters) != ["self", "hidden_states"]:
         return False
     numbers = torch.arange(56, dtype=torch.float32, device="cpu").sin()
     x = numbers[:48].view(1, 2, 3, 8)
     stand_in = SimpleNamespace(weight=numbers[48:], variance_epsilon=0.1)
     try:
-        result = norm_class.forward(stand_in, x.clone())
+        result = forward(stand_in, x.clone())
         return torch.allclose(result, F.rms_norm(x, (8,), stand_in.weight, 0.1), atol=1e-6)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return False

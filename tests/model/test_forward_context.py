@@ -6,6 +6,8 @@ import pytest
 import tiny
 import torch
 
+from deepspeed_rl import FastPaths
+from deepspeed_rl.kernels.selection import use_paths
 from deepspeed_rl.model.attention import PACKED_ATTENTION
 from deepspeed_rl.model.forward import checkpoint_layers, compute_logits
 from deepspeed_rl.model.inference_model import replicate
@@ -72,7 +74,9 @@ def test_recomputation_reads_its_own_layout_after_another_replica_has_run(kind):
 
 def test_neither_the_source_nor_a_replica_gets_a_patched_models_state():
     model = tiny.model("qwen3_5_moe_text", **architectures.RECENT["qwen3_5_moe_text"])
-    patched = tiny.policy(model).model
+    # Which modules get the CPU's kernels depends on the processor.
+    with use_paths(FastPaths(cpu_linear=False, cpu_norm=False)):
+        patched = tiny.policy(model).model
 
     def list_patched(root):
         attributes = {"layer_state", "forward_context", "forward"}
