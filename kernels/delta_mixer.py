@@ -176,6 +176,11 @@ def _scan_torch(
     return scan_torch(qkv, g, beta, read_segments(segment_table), key_heads, key_dim, is_delta)
 
 
+def choose_scan_dtype(dtype: torch.dtype, is_delta: bool) -> torch.dtype:
+    """Mamba-2 does not normalise q and k, so their products and the state could overflow fp16."""
+    return torch.float32 if dtype == torch.float16 and not is_delta else dtype
+
+
 def scan_prefix_tree(
     qkv: Tensor,
     g: Tensor,
@@ -197,14 +202,15 @@ def scan_prefix_tree(
         is_delta: True for the gated delta rule, and False for Mamba-2's recurrence.
 
     Returns:
-        The outputs, [tokens, heads, value_dim].
+        The outputs, [tokens, heads, value_dim], in the dtype that `choose_scan_dtype` gives.
     """
     scan = _scan if _uses_triton(qkv) else _scan_torch
+    qkv = qkv.to(choose_scan_dtype(qkv.dtype, is_delta))
     inputs = (qkv.contiguous(), g.contiguous(), beta.contiguous())
     return scan(*inputs, segment_table, key_heads, key_dim, is_delta)
 
 
-class _PrefillIndices(NamedTuple):
+class _ConvStateIndices(NamedTuple):
     state_slots: Tensor
     last_tokens: Tensor  # [segments * history]
     # The inputs to store, among those tokens followed by the inputs that were stored. A segment
@@ -213,15 +219,15 @@ class _PrefillIndices(NamedTuple):
 
 
 @functools.lru_cache(CACHED_PASSES)
-def _upload_prefill_indices(
+def _upload_conv_state_indices(
     segments: Segments, history_length: int, device: torch.device
-) -> _PrefillIndices:
+) -> _ConvStateIndices:
     tokens = segments.offsets[-1]
     history = find_history(segments, history_length, is_prefill=True)
     last_inputs = history[1:, np.array(segments.offsets[1:]) - 1].T.ravel()
     count = len(last_inputs)
     kept_inputs = np.where(last_inputs < tokens, np.arange(count), count + last_inputs - tokens)
-    return _PrefillIndices(
+    return _ConvStateIndices(
         state_slots=upload(segments.sources, device),
         last_tokens=upload(np.minimum(last_inputs, tokens - 1), device),
         kept_inputs=upload(kept_inputs, device),
@@ -249,7 +255,7 @@ def mix_prefill(
     """
     segments = read_segments(segment_table)
     qkv, conv_weight, g, beta = (x.contiguous() for x in (qkv, conv_weight, g, beta))
-    indices = _upload_prefill_indices(segments, conv_states.shape[1], qkv.device)
+    indices = _upload_conv_state_indices(segments, conv_states.shape[1], qkv.device)
     stored = conv_states.index_select(0, indices.state_slots)
     stored_rows = stored.flatten(0, 1)
     last_inputs = torch.cat((qkv.index_select(0, indices.last_tokens), stored_rows))

@@ -473,7 +473,7 @@ def _delta_gradient_kernel(
     tl.store(G_GRAD + token_head, g_grad, mask=is_token)
 
 
-class _Schedule(NamedTuple):
+class _ScanSchedule(NamedTuple):
     """The nodes, in the order of their levels, and their chunks.
 
     A node's fields are its first token, its end, its first chunk, the rows of the states that it
@@ -488,7 +488,7 @@ class _Schedule(NamedTuple):
 @functools.lru_cache(CACHED_PASSES)
 def _make_schedule(
     segments: Segments, is_prefill: bool, chunk_size: int, device: torch.device
-) -> _Schedule:
+) -> _ScanSchedule:
     if is_prefill:
         starts = np.array(segments.offsets[:-1])
         ends = np.array(segments.offsets[1:])
@@ -511,7 +511,7 @@ def _make_schedule(
     owners = np.repeat(np.arange(len(starts)), chunk_counts)
     chunk_starts = starts[owners] + (np.arange(len(owners)) - first_chunks[owners]) * chunk_size
     fields = (starts, ends, first_chunks, sources, targets, first_children, child_counts)
-    return _Schedule(
+    return _ScanSchedule(
         nodes=upload(np.stack(fields, 1), device, torch.int32),
         chunk_bounds=upload(np.stack((chunk_starts, ends[owners]), 1), device, torch.int32),
         level_offsets=level_offsets,

@@ -33,7 +33,7 @@ def read_segments(table: Tensor) -> Segments:
     return Segments(tuple(offsets), tuple(sources[:-1]))
 
 
-class Node(NamedTuple):
+class TokenRange(NamedTuple):
     """A range of the pass's tokens within which the prefix tree does not branch."""
 
     start: int
@@ -42,14 +42,14 @@ class Node(NamedTuple):
 
 
 @functools.lru_cache(CACHED_PASSES)
-def build_prefix_tree(segments: Segments) -> list[list[Node]]:
+def build_prefix_tree(segments: Segments) -> list[list[TokenRange]]:
     """Splits the segments wherever another one branches off, and returns the nodes by depth.
 
     The segments must be in depth-first order. The children of a node are then neighbours.
     """
     previous_tokens = dict(zip(segments.offsets[:-1], segments.sources, strict=True))
     boundaries = {*segments.offsets, *(source + 1 for source in segments.sources)}
-    levels: list[list[Node]] = []
+    levels: list[list[TokenRange]] = []
     # This maps a node's last token to its depth and its index at that depth.
     node_ending_at = {-1: (-1, 0)}
     for start, end in itertools.pairwise(sorted(boundaries)):
@@ -58,7 +58,7 @@ def build_prefix_tree(segments: Segments) -> list[list[Node]]:
         if depth == len(levels):
             levels.append([])
         node_ending_at[end - 1] = (depth, len(levels[depth]))
-        levels[depth].append(Node(start, end, parent))
+        levels[depth].append(TokenRange(start, end, parent))
     return levels
 
 

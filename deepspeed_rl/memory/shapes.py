@@ -12,7 +12,7 @@ from deepspeed_rl.model.inference_model import find_language_model, replicate
 from deepspeed_rl.model.inspect.tracing import trace_model
 from deepspeed_rl.model.io.hub_kernels import refuse_hub_kernels
 from deepspeed_rl.model.io.loading import TRUSTED_MODELS, get_auto_model_class, load_config
-from deepspeed_rl.model.spec import CONV, RECURRENT, LayerSpec, ModelSpec, describe_model
+from deepspeed_rl.model.spec import CONV, RECURRENT, LayerSpec, Mixer, ModelSpec, describe_model
 from deepspeed_rl.model.structure import find_fused_experts
 
 FP32 = 4
@@ -53,9 +53,10 @@ class ModelShapes(NamedTuple):
         for mixer in self.spec.mixers.values():
             if mixer.is_mamba2 and has_delta_kernels and not is_prefill:
                 (heads, value_dim, key_dim), _ = mixer.states[RECURRENT]
-                scan_bytes = delta_scan.count_token_bytes((heads, key_dim, value_dim), number_bytes)
+                size = _count_scan_widening(mixer) * number_bytes
+                scan_bytes = delta_scan.count_token_bytes((heads, key_dim, value_dim), size)
                 # Each head has gradients of its own for the keys and queries that all share.
-                sizes.append(tokens * (scan_bytes + 2 * heads * key_dim * number_bytes))
+                sizes.append(tokens * (scan_bytes + 2 * heads * key_dim * size))
             elif not mixer.gated_delta_states:
                 state = sum(torch.Size(shape).numel() for shape, _ in mixer.states.values())
                 sizes.append(min(tokens, ssm.MAX_BATCH_TOKENS) * state * FP32)
@@ -68,6 +69,14 @@ class ModelShapes(NamedTuple):
                     min(tokens, delta_chunks.MAX_BATCH_TOKENS) * SCAN_COPIES * channels * FP32
                 )
         return max(sizes)
+
+
+def _count_scan_widening(mixer: Mixer) -> int:
+    """Returns how many of the model's numbers take the room of one in Mamba-2's recurrence."""
+    from deepspeed_rl.kernels.delta_mixer import choose_scan_dtype
+
+    _, dtype = mixer.states[CONV]
+    return choose_scan_dtype(dtype, is_delta=False).itemsize // dtype.itemsize
 
 
 def find_shapes(source: Any, dtype: torch.dtype, with_tower: bool = False) -> ModelShapes:
@@ -120,19 +129,25 @@ def _count_activations(model: PreTrainedModel, layer: LayerSpec, width: int) -> 
     stream = (BLOCKS_PER_LAYER + max(norms, BLOCKS_PER_LAYER)) * width
     inner = 0
     normalized = 0
+    widened = 0
     for name, block in module.named_children():
         mixer = layer.mixers.get(f"{layer.name}.{name}")
         if mixer and not mixer.trains_on_prefix_tree:  # it is computed again from its input
             continue
         written, read = _count_inner_sides(block, width)
         inner += written + read
+        if mixer and mixer.is_mamba2:
+            # The recurrence's inputs and outputs are kept in its own dtype.
+            (channels, _), _ = mixer.states[CONV]
+            widened += (_count_scan_widening(mixer) - 1) * (channels + read)
         if any(map(_is_norm, block.modules())) and written:
             # Queries and keys are kept both before and after their norm.
             normalized += written - layer.kv_numel // 2
     if not inner and not layer.mixers:  # Its matmuls are not inside submodules.
         return LayerActivations(layer.activations, layer.activations)
     return LayerActivations(
-        stream + inner + normalized, layer.activations + EAGER_NORM_COPIES * normalized
+        stream + inner + normalized + widened,
+        layer.activations + EAGER_NORM_COPIES * normalized + widened,
     )
 
 

@@ -29,6 +29,9 @@ def _draw_tokens(inputs: Inputs, shape: GatedDeltaShape, tokens: int) -> list[Te
     v = inputs.normal(tokens, shape.heads, shape.value_dim)
     log_decay = inputs.upload(-0.1 * inputs.draw(tokens, shape.heads).abs(), torch.float32)
     beta = inputs.cast(inputs.draw(tokens, shape.heads).sigmoid())
+    if not shape.is_delta:
+        # Mamba-2's time step is in fp32, and another dtype would compile other kernels.
+        beta = beta.float()
     return [q, k, v, log_decay, beta]
 
 

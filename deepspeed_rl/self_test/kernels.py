@@ -100,10 +100,7 @@ def list_packed_probes(
     for delta_shape in _list_gated_delta_shapes(model, spec):
         from deepspeed_rl.self_test.gated_delta import create_chunk_probe
 
-        # In an fp16 model, Mamba-2's recurrence runs in fp32.
-        is_widened = model.dtype == torch.float16 and not delta_shape.is_delta
-        dtype = torch.float32 if is_widened else model.dtype
-        yield create_chunk_probe(delta_shape, dtype, with_gradients)
+        yield create_chunk_probe(delta_shape, model.dtype, with_gradients)
 
 
 def list_logprob_probes(

@@ -133,3 +133,12 @@ def test_prefill_continues_the_states_in_its_slots(uses_triton, key_heads, dtype
         )
         outputs.append(expected)
     assert_near([out, *caches], [torch.cat(outputs), conv_states, states], TOLERANCES[dtype])
+
+
+def test_mamba2_does_not_overflow_in_fp16():
+    # Each token adds 16 * 100 * 100 to the output, and nothing decays.
+    qkv = torch.tensor([[100.0] * 32 + [1.0] * 16] * 3, dtype=torch.float16, device=DEVICE)
+    time_step = torch.ones(3, 1, device=DEVICE)
+    segments = torch.tensor([[0, 3], [-1, -1]], device="cpu")
+    out = delta_mixer.scan_prefix_tree(qkv, 0 * time_step, time_step, segments, 1, 16, False)
+    assert out[:, 0, 0].tolist() == [160_000, 320_000, 480_000]

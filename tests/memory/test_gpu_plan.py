@@ -65,6 +65,16 @@ def test_a_compiled_layer_keeps_what_its_products_read_and_write(tmp_path):
     )
 
 
+def test_mamba2_scans_in_fp32_in_an_fp16_model(tmp_path):
+    sizes = {"hidden_size": 256, "num_heads": 8, "head_dim": 64, "state_size": 128, "n_groups": 1}
+    AutoConfig.for_model("mamba2", num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
+    bf16, fp16 = (find_shapes(str(tmp_path), dtype) for dtype in (torch.bfloat16, torch.float16))
+    # A head has two matrices and two states for each 16 tokens, two rows, and two gradients.
+    assert fp16.mixer_bytes(1, 2, True) == 4 * 8 * (2 * 16 + 2 * 128 * 64 // 16 + 2 * 64 + 2 * 128)
+    inputs_and_outputs = (512 + 2 * 128) + 512
+    assert fp16.activations[0].compiled == bf16.activations[0].compiled + inputs_and_outputs
+
+
 def test_the_peak_is_a_little_above_the_allocators(plan_for):
     plan = plan_for(79)
     plan.check()

@@ -12,6 +12,7 @@ from torch._inductor.utils import run_and_get_code
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
 from deepspeed_rl.kernels.decode_attention import decode_attention
+from deepspeed_rl.kernels.delta_mixer import mix_prefill
 from deepspeed_rl.kernels.delta_step import delta_step
 from deepspeed_rl.kernels.latent_attention import latent_attention
 from deepspeed_rl.kernels.prefill_attention import prefill_attention
@@ -161,16 +162,20 @@ def test_inductor_keeps_every_write_to_a_cache_and_copies_none():
     rows = torch.tensor([1, 2])
     slots = torch.arange(8, dtype=torch.int32)
     offsets = torch.tensor([0, 2], dtype=torch.int32)
+    qkv = torch.randn(2, 48)
+    conv_weight = torch.randn(48, 4)
+    segments = torch.tensor([[0, 2], [1, -1]])
 
     # No result is used, so only the writes keep these calls from being removed.
-    def write_caches(decoded, prefilled, latent, recurrent, first, second):
+    def write_caches(decoded, prefilled, latent, recurrent, first, second, conv, scanned):
         decode_attention(x, x, x, decoded, slots, rows, rows, 0.3, 0, 0.0)
         prefill_attention(x, x, x, prefilled, rows, None, rows, offsets, offsets, 2, 0.3, 0, 0.0)
         latent_attention(x, latents, latent, slots, rows, rows, 0.3, 4)
         delta_step(x, x, x, gates, gates, recurrent, rows)
         store_states([first, second], rows, [x, latents])
+        mix_prefill(qkv, conv_weight, gates, gates, segments, 2, 8, conv, scanned)
 
-    shapes = [(2, 2, 8), (2, 2, 8), (8,), (2, 8, 8), (2, 8), (8,)]
+    shapes = [(2, 2, 8), (2, 2, 8), (8,), (2, 8, 8), (2, 8), (8,), (3, 48), (2, 8, 8)]
     caches = [torch.zeros(9, *shape) for shape in shapes]
     expected = [cache.clone() for cache in caches]
     write_caches(*expected)

@@ -32,6 +32,7 @@ from deepspeed_rl.kernels import (
     token_match,
     varlen_attention,
 )
+from deepspeed_rl.kernels.delta_mixer import choose_scan_dtype
 from deepspeed_rl.kernels.delta_tree import Segments
 from deepspeed_rl.kernels.logprobs import LogitTransform
 from deepspeed_rl.kernels.varlen_attention import AttentionOptions, VarlenMetadata
@@ -143,10 +144,11 @@ def compile_layers(dtype):
 def compile_gated_delta(dtype, is_delta=True):
     qkv = torch.zeros(16, 3 * 16 * 128, dtype=dtype)
     conv_weight = torch.zeros(qkv.shape[1], 4, dtype=dtype)
-    beta = torch.zeros(16, 16, dtype=dtype)
+    beta = torch.zeros(16, 16, dtype=dtype if is_delta else torch.float32)
     segments = Segments(offsets=(0, 16), sources=(-1,))
     delta_conv.convolve_triton(qkv, conv_weight, None, segments, stored=qkv)
     delta_conv.convolve_backward_triton(qkv, qkv, conv_weight, conv_weight, segments)
+    qkv = qkv.to(choose_scan_dtype(dtype, is_delta))
     delta_scan.scan_triton(qkv, beta.float(), beta, segments, 16, 128, is_delta)
     delta_scan.scan_backward_triton(qkv, qkv, beta.float(), beta, segments, 16, 128, is_delta)
 

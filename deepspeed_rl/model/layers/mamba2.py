@@ -73,9 +73,6 @@ def _forward_mamba2(module: Mamba2Mixer, hidden_states: Tensor, *_: object, **__
     if bias is not None:
         bias = reorder(bias, 0)
     qkv = convolve_prefix_tree(reorder(conv_inputs, 1), weight, bias, layout.segments)
-    if qkv.dtype == torch.float16:
-        # Nothing normalises B and C, so their products and the state could overflow.
-        qkv = qkv.float()
 
     time_step = F.softplus(time_step.float() + module.dt_bias).clamp(*module.time_step_limit)
     g = -module.A_log.float().exp() * time_step
