@@ -66,13 +66,14 @@ def find_rates(device: torch.device, dtype: torch.dtype, num_weights: int) -> Ra
 @functools.cache
 def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
     """Takes up to about a second, and draws no random numbers."""
-    copy_bytes = min(COPY_BYTES[device.type], free_bytes(device) // 8)
-    bandwidth = measure_bandwidth(device, copy_bytes, tries=2)
     flops = 0.0
     for size in MATRIX_SIZES[device.type]:
         flops = max(flops, measure_flops(device, dtype, size, tries=2))
         if 2 * size**3 / flops > LONG_ENOUGH_SECONDS:
             break
+    # This comes last, or cuBLAS would put its lasting workspace into the copy's block, and pin it.
+    copy_bytes = min(COPY_BYTES[device.type], free_bytes(device) // 8)
+    bandwidth = measure_bandwidth(device, copy_bytes, tries=2)
     if device.type == "cuda":
         # The weights would otherwise be placed inside these large blocks, and pin them.
         torch.cuda.empty_cache()

@@ -69,6 +69,15 @@ def test_the_plan_adds_to_the_estimate_and_not_to_the_floor(estimate):
     assert "8 fit at once" in phases["rollout"].note
 
 
+@pytest.mark.parametrize(
+    "limit",
+    ["rollout.max_batch_size=8", "sampling.continuous_batch_size=8", "max_concurrent_rollouts=2"],
+)
+def test_each_limit_on_the_batch_makes_waves(estimate, limit):
+    rollout = estimate(f"rl.{limit}")["rollout"]
+    assert rollout.estimate == pytest.approx((PREFILL + 2 * decode_seconds(2)) / 0.6)
+
+
 def test_other_models_epochs_and_mini_batches(estimate, config):
     phases = estimate(
         "rl.algorithm.advantage=gae",

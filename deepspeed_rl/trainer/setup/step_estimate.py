@@ -142,6 +142,11 @@ class StepEstimate:
         cache = cache_plan.size
         row_tokens = self._new_tokens + self._prompt_tokens / self._samples
         fitting_rows = max(1, min(cache.rows, int(cache.tokens / row_tokens)))
+        if self._rl.sampling.continuous_batch_size:
+            fitting_rows = min(fitting_rows, self._rl.sampling.continuous_batch_size)
+        if self._rl.max_concurrent_rollouts:
+            groups = math.ceil(self._rl.max_concurrent_rollouts / self._ranks) * tp_size
+            fitting_rows = min(fitting_rows, groups * self._samples)
         # With stale groups, the next steps' rows fill whatever room is left.
         waves = math.ceil(copies * rows / fitting_rows)
         wave = self._make_replies(math.ceil(copies * rows / waves))
@@ -255,7 +260,10 @@ class StepEstimate:
         if self._job.supervised:
             yield "rows of the mean length"
             return
-        yield f"prompts of {self._prompt_tokens:,} tokens"
+        if any(source.table for source in self._job.sources):
+            yield f"prompts of {self._prompt_tokens:,} tokens"
+        else:
+            yield "prompts of one token, since an environment's are not known yet"
         yield f"replies of the full {self._new_tokens:,}"
         if any(source.workflow for source in self._job.sources):
             yield "one turn an episode"
