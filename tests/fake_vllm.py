@@ -70,6 +70,7 @@ class LLM:
         enable_sleep_mode=False,
         dtype="auto",
         max_num_seqs=256,
+        max_num_batched_tokens=16384,
         gpu_memory_utilization=0.9,
         skip_tokenizer_init=False,
         generation_config="auto",
@@ -80,6 +81,10 @@ class LLM:
         is_multimodal = hasattr(AutoConfig.from_pretrained(model), "vision_config")
         assert not (is_multimodal and skip_tokenizer_init), "its processor needs a tokenizer"
         self.llm_engine = LLMEngine(model, logprobs_mode, enable_sleep_mode, dtype)
+        assert max_num_batched_tokens >= max_num_seqs
+        self.llm_engine.vllm_config.scheduler_config = SimpleNamespace(
+            max_num_batched_tokens=max_num_batched_tokens
+        )
         self.collective_rpc = self.llm_engine.collective_rpc
         random.seed(0)
         np.random.seed(0)
@@ -88,7 +93,15 @@ class LLM:
 
 
 def _load_model(path, dtype):
-    return AutoModelForCausalLM.from_pretrained(path, dtype=dtype).requires_grad_(False)
+    config = AutoConfig.from_pretrained(path)
+    if config.model_type == "qwen2":
+        # vLLM's Qwen2 ignores `head_dim`, and cuts the weights to the size that it expects.
+        vars(config).pop("head_dim", None)
+    with torch.random.fork_rng([]):
+        model = AutoModelForCausalLM.from_pretrained(
+            path, config=config, dtype=dtype, ignore_mismatched_sizes=True
+        )
+    return model.requires_grad_(False)
 
 
 class LLMEngine:
@@ -100,6 +113,7 @@ class LLMEngine:
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(tensor_parallel_size=1))
         self.model_config = SimpleNamespace(
             logprobs_mode=logprobs_mode,
+            dtype=self.model.dtype,
             enable_sleep_mode=enable_sleep_mode,
             get_vocab_size=lambda: text_config.vocab_size,
             max_model_len=text_config.max_position_embeddings,
@@ -154,7 +168,9 @@ class LLMEngine:
             del self._requests[request_id]
         logprobs_by_id = {token_id: SimpleNamespace(logprob=logprob)}
         delta = SimpleNamespace(token_ids=[token_id], logprobs=[logprobs_by_id])
-        return SimpleNamespace(request_id=request_id, outputs=[delta], finished=finished)
+        return SimpleNamespace(
+            request_id=request_id, outputs=[delta], finished=finished, num_cached_tokens=0
+        )
 
     def _sample(self, token_ids, params, generator):
         raw_logits = self.model(torch.tensor([token_ids])).logits[0, -1].float()
@@ -195,7 +211,7 @@ class LLMEngine:
             for name, weight in kwargs["weights_iterator"]:
                 self.pushed[name] = weight.clone()
                 if name in state_dict:
-                    state_dict[name].copy_(weight)
+                    state_dict[name].copy_(weight[tuple(map(slice, state_dict[name].shape))])
         self._cache_is_stale = True
 
     def reset_prefix_cache(self, reset_running_requests=False):

@@ -17,6 +17,9 @@ from deepspeed_rl.types import PromptImage
 
 FinishReason = Literal["eos", "stop", "length", "interrupted"]
 MAX_EOS_IDS = 8
+# Rounding explains a log-probability gap of about 1e-5 in fp32, and of 0.03 in 16 bits.
+MAX_GAP_IN_FP32 = 0.05
+MAX_GAP_IN_16_BITS = 0.5
 
 ConfigT = TypeVar("ConfigT", RolloutConfig, SamplingConfig)
 

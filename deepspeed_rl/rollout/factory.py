@@ -130,6 +130,11 @@ def is_scripted(engine_class: type[RolloutEngine]) -> bool:
     return issubclass(engine_class, StreamingEngine) and engine_class.is_scripted
 
 
+def is_vllm(engine_class: type[RolloutEngine]) -> bool:
+    """True for the vllm engine and its subclasses."""
+    return getattr(engine_class, "name", None) == "vllm"
+
+
 def _import_engine(name: str) -> type[RolloutEngine]:
     module_name, class_name = ENGINES[name]
     return getattr(importlib.import_module(module_name), class_name)

@@ -38,8 +38,8 @@ BAD_INPUTS = [
 
 @pytest.fixture
 def model(request, tmp_path):
-    # vLLM's Qwen2 ignores `head_dim`, and cuts the weights to the size that it expects.
-    kind = "llama" if request.node.get_closest_marker("real_vllm") else "qwen2"
+    # vLLM's Qwen2 ignores `head_dim`, so the engine refuses such a model.
+    kind = "llama" if "vllm" in request.node.name else "qwen2"
     model = tiny.model(kind, head_dim=32)
     model.save_pretrained(tmp_path)
     model.config.name_or_path = str(tmp_path)

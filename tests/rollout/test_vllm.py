@@ -21,11 +21,13 @@ from safetensors.torch import load_file
 
 from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
 from deepspeed_rl.compat.vllm import own_engine
+from deepspeed_rl.config.reading import read_config
 from deepspeed_rl.config.settings import LoraSettings
 from deepspeed_rl.distributed import collectives
 from deepspeed_rl.errors import InputError
 from deepspeed_rl.model.io.loading import load_model
 from deepspeed_rl.model.io.lora import add_adapter
+from deepspeed_rl.trainer.setup.summary import describe_dry_run_on
 
 CONFIG = RolloutConfig("vllm")
 # The last prompt fills a block of vLLM's prefix cache.
@@ -165,6 +167,50 @@ def test_vllm_leaves_the_programs_generators_precision_and_process_group(vllm, m
     assert dist.is_initialized()
     with pytest.raises(RuntimeError, match="has been shut down"):
         rollout.generate(REQUEST, SamplingConfig(2))
+
+
+def test_a_model_that_vllm_computes_differently_is_refused(vllm, tmp_path):
+    tiny.model("qwen2", head_dim=32).save_pretrained(tmp_path)
+    model = plain_grpo.load(tmp_path)
+    with pytest.raises(InputError, match=r"differ from the model's by .* from 0\.05"):
+        build_rollout(CONFIG, model)
+    if vllm is fake_vllm:
+        build_rollout(CONFIG, model, max_logprob_gap=99).shutdown()
+
+
+def test_prefill_tokens_reach_vllm_and_are_counted(vllm, model):
+    rollout = build_rollout(RolloutConfig("vllm", prefill_tokens=32), model, enable_sleep_mode=True)
+    assert rollout._llm.vllm_config.scheduler_config.max_num_batched_tokens == 32
+    tiny.assert_plain_logprobs(model, rollout.generate(REQUEST, SamplingConfig(2)))
+    assert rollout.stats["prefill_tokens"] == 0 + 4 + 39
+    rollout.shutdown()
+    with pytest.raises(InputError, match="does not take kv_cache_tokens"):
+        build_rollout(RolloutConfig("vllm", kv_cache_tokens=999), model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["rl.sampling.top_k=3", "rl.sampling.temperature=0.7"], r"^rl\.sampling: with logprobs"),
+        (["rl.sampling.top_k=3", "rl.eval.sampling.temperature=0.7"], r"^rl\.eval\.sampling: "),
+        (["rl.sampling.top_p=0.9", "rl.sampling.min_p=0.1"], "min_p before top_p"),
+        (["rl.rollout.kv_cache_tokens=999"], "does not take kv_cache_tokens"),
+        (["rl.lora.r=2"], "neither LoRA"),
+    ],
+)
+def test_a_dry_run_refuses_what_vllm_cannot_follow(config, settings, message):
+    with pytest.raises(InputError, match=message):
+        describe_dry_run_on(read_config(config, ["rl.rollout.engine=vllm", *settings]), 1, 8)
+
+
+@pytest.mark.slow
+def test_a_run_with_a_filter_chooses_the_mode_that_it_needs(vllm, config):
+    # Under a limit, the plan would give any other engine a kv_cache_tokens.
+    config["rl"] |= {"rollout": {"engine": "vllm"}, "steps": 1, "memory_limit_gb": 64}
+    config["rl"]["sampling"]["top_k"] = 8
+    (metrics,) = Trainer(config).train()
+    assert metrics["logprob_gap"] < 1e-4
+    plain_grpo.assert_run_matches(config)
 
 
 @pytest.mark.slow

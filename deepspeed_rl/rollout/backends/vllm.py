@@ -3,9 +3,11 @@
 import itertools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedModel
@@ -21,7 +23,19 @@ from deepspeed_rl.model.io.loading import has_adapter
 from deepspeed_rl.model.io.metadata import get_metadata
 from deepspeed_rl.model.limits import ModelLimits
 from deepspeed_rl.plugins import import_extra
-from deepspeed_rl.rollout.base import Completion, TrainingModel
+from deepspeed_rl.rollout.backends.vllm_settings import (
+    PROCESSED,
+    check_rollout_config,
+    check_sampling,
+)
+from deepspeed_rl.rollout.base import (
+    MAX_GAP_IN_16_BITS,
+    MAX_GAP_IN_FP32,
+    Completion,
+    RolloutRequest,
+    TrainingModel,
+    convert_config,
+)
 from deepspeed_rl.rollout.streaming import StreamingEngine
 from deepspeed_rl.seeds import derive_seed
 
@@ -32,9 +46,10 @@ if TYPE_CHECKING:
 # A folder, a hub name, or a vLLM that is already running.
 VLLMModel: TypeAlias = "str | os.PathLike[str] | LLM | LLMEngine"
 
-# vLLM silently raises a lower temperature, and refuses a higher one.
-MIN_TEMPERATURE = 0.01
-MAX_TEMPERATURE = 2.0
+# The start-up comparison samples so many tokens after each of a few random prompts.
+PROBE_PROMPTS = 8
+PROBE_PROMPT_TOKENS = 16
+PROBE_NEW_TOKENS = 4
 
 
 class VLLMRollout(StreamingEngine):
@@ -49,6 +64,7 @@ class VLLMRollout(StreamingEngine):
         cfg: RolloutConfig | None = None,
         *,
         model: "VLLMModel | None" = None,
+        max_logprob_gap: float | None = None,
         **llm_options: object,
     ) -> None:
         """Starts vLLM, unless `model` is already running.
@@ -60,6 +76,8 @@ class VLLMRollout(StreamingEngine):
             cfg: The engine's settings.
             model: A folder, a hub name, or a running `vllm.LLM` or `LLMEngine`. The default is the
                 path from which `engine`'s model was loaded.
+            max_logprob_gap: How far vLLM's log-probabilities may lie from those of `engine`'s
+                model at the start, on average. The default is far above what rounding explains.
             **llm_options: These go to `vllm.LLM`.
         """
         is_vllm_model = isinstance(engine, str | os.PathLike) or hasattr(engine, "collective_rpc")
@@ -70,10 +88,8 @@ class VLLMRollout(StreamingEngine):
         training_model = None if engine is None else find_language_model(engine)
         self._training_model = training_model
         has_lora = training_model is not None and has_adapter(training_model)
-        if has_lora or getattr(cfg, "fp32_head", False):
-            raise InputError(
-                "The vllm engine works with neither LoRA nor fp32_head. Use the hybrid engine."
-            )
+        cfg = convert_config(RolloutConfig, cfg)
+        check_rollout_config(cfg, has_lora)
         if not model and training_model is not None:
             model = training_model.config.name_or_path
         if not model:
@@ -85,7 +101,7 @@ class VLLMRollout(StreamingEngine):
         hide_false_alarms()
         starts_vllm = isinstance(model, str | os.PathLike)
         if starts_vllm:
-            model = self._start_vllm(os.fspath(model), cfg or RolloutConfig(), llm_options)
+            model = self._start_vllm(os.fspath(model), cfg, llm_options)
         elif llm_options:
             raise InputError(
                 f"{', '.join(llm_options)} cannot be set on a vLLM engine that is already running."
@@ -101,17 +117,23 @@ class VLLMRollout(StreamingEngine):
         self._id_counter = itertools.count()
         self._request_ids: dict[Completion, str] = {}
         self._requests: dict[str, Completion] = {}
+        # This has the length of each prompt that vLLM has yet to compute.
+        self._prefill_lengths: dict[Completion, int] = {}
         if self._uses_sleep_mode:
             self._sleep()
         else:
             self._push_weights()
+        if training_model is not None:
+            self._compare_with(training_model, max_logprob_gap)
 
     def _start_vllm(self, path: str, config: RolloutConfig, options: dict[str, object]) -> "LLM":
         # With vLLM in this process, the weights are pushed without a file.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         defaults: dict[str, object] = {
-            "logprobs_mode": "processed_logprobs",
-            "max_num_seqs": config.max_batch_size,
+            "logprobs_mode": PROCESSED,
+            "max_num_batched_tokens": config.prefill_tokens,
+            # Each decoding sequence takes one of a pass's tokens.
+            "max_num_seqs": min(config.max_batch_size, config.prefill_tokens),
             "generation_config": "vllm",
             # This means the longest that fits into its memory.
             "max_model_len": -1,
@@ -153,6 +175,37 @@ class VLLMRollout(StreamingEngine):
         vocab_size = config.get_vocab_size()
         return ModelLimits.from_sizes(vocab_size, config.max_model_len, tokenizer, eos_ids)
 
+    def _compare_with(self, training_model: PreTrainedModel, max_gap: float | None) -> None:
+        """Ends the engine and raises `InputError` if vLLM computes another model than this one."""
+        is_fp32 = training_model.dtype == self._llm.model_config.dtype == torch.float32
+        max_gap = max_gap or (MAX_GAP_IN_FP32 if is_fp32 else MAX_GAP_IN_16_BITS)
+        length = min(PROBE_PROMPT_TOKENS, self.limits.context - PROBE_NEW_TOKENS)
+        generator = torch.Generator().manual_seed(0)
+        # The vocabulary's end has images' placeholders, and rows that were never trained.
+        num_ids = self.limits.vocab_size // 2
+        prompts = torch.randint(num_ids, (PROBE_PROMPTS, length), generator=generator, device="cpu")
+        prompts = prompts.to(training_model.device)
+        sampling = SamplingConfig(PROBE_NEW_TOKENS, eos_token_ids=[], seed=0)
+        batch = super().generate(RolloutRequest(prompts, torch.ones_like(prompts)), sampling)
+        self.stats.clear()
+        assert batch.logprobs is not None
+
+        with _gather(training_model) as model, torch.no_grad():
+            logits = model(batch.input_ids[:, :-1], use_cache=False).logits[:, -PROBE_NEW_TOKENS:]
+        sampled_ids = batch.input_ids[:, -PROBE_NEW_TOKENS:, None]
+        expected = logits.float().log_softmax(-1).gather(-1, sampled_ids)[..., 0]
+        gap = (batch.logprobs[:, -PROBE_NEW_TOKENS:] - expected).abs().mean().item()
+        if gap <= max_gap:
+            return
+        if self._finalizer:
+            self._finalizer()
+        raise InputError(
+            f"vLLM's log-probabilities differ from the model's by {gap:.3g} a token, which is far "
+            "more than rounding explains. vLLM has its own code for each model, which may ignore a "
+            "part of the config, such as Qwen2's head_dim. Use the hybrid engine. "
+            f"If that is intended, raise the engine's option max_logprob_gap from {max_gap:g}."
+        )
+
     # The weights.
 
     def sync_weights(self, step: int) -> None:
@@ -184,11 +237,7 @@ class VLLMRollout(StreamingEngine):
     def _push_weights(self) -> None:
         if self._training_model is None:
             return
-        attention = choose_stock_attention(self._training_model)
-        inference_model = InferenceModel(self._training_model, attention)
-        model = inference_model.model
-        inference_model.gather()
-        try:
+        with _gather(self._training_model) as model:
             if self._has_worker_in_this_process():
                 weights = to_checkpoint_weights(model, _list_stored_tensors(model))
                 arguments: dict[str, object] = {"weights_iterator": weights.items()}
@@ -198,8 +247,6 @@ class VLLMRollout(StreamingEngine):
                 model.save_pretrained(self._weights_folder.name)
                 arguments = {"weights_path": self._weights_folder.name}
             self._llm.collective_rpc("reload_weights", kwargs=arguments)
-        finally:
-            inference_model.release()
         # Otherwise vLLM keeps the old cache if anyone else has a request in it.
         self._llm.reset_prefix_cache(reset_running_requests=True)
 
@@ -216,6 +263,9 @@ class VLLMRollout(StreamingEngine):
             completion = self._requests.get(request_output.request_id)
             if completion is None:
                 continue
+            if completion in self._prefill_lengths:
+                num_cached = request_output.num_cached_tokens or 0
+                self.stats["prefill_tokens"] += self._prefill_lengths.pop(completion) - num_cached
             (delta,) = request_output.outputs
             token_ids = list(delta.token_ids)
             logprobs = [
@@ -238,8 +288,11 @@ class VLLMRollout(StreamingEngine):
             raise ValueError(f"vLLM refuses the request: {error}") from None
         self._request_ids[completion] = request_id
         self._requests[request_id] = completion
+        # As in the other engines, the last token counts as decoded.
+        self._prefill_lengths[completion] = completion.num_tokens - 1
 
     def _remove_request(self, completion: Completion) -> None:
+        self._prefill_lengths.pop(completion, None)
         request_id = self._request_ids.pop(completion, None)
         if request_id is not None:
             del self._requests[request_id]
@@ -249,12 +302,7 @@ class VLLMRollout(StreamingEngine):
     def _make_sampling_params(self, completion: Completion) -> "SamplingParams":
         sampling = completion.sampling
         min_tokens = max(0, sampling.min_new_tokens - len(completion.generated_ids))
-        self._check_logprobs_match(sampling, min_tokens)
-        if sampling.temperature > 0 and sampling.min_p and sampling.top_p < 1:
-            raise ValueError(
-                "vLLM applies min_p before top_p, and so would keep fewer tokens than the other "
-                "engines. Use only one of the two"
-            )
+        check_sampling(sampling, self._llm.model_config.logprobs_mode)
         suppressed_ids = self._keep_known_ids(sampling.suppress_tokens)
         return self._vllm.SamplingParams(
             temperature=max(0.0, sampling.temperature),
@@ -278,35 +326,6 @@ class VLLMRollout(StreamingEngine):
         """Drops the ids beyond the vocabulary. They are never sampled, and vLLM refuses them."""
         return [int(token_id) for token_id in token_ids if token_id < self.limits.vocab_size]
 
-    def _check_logprobs_match(self, sampling: SamplingConfig, min_tokens: int) -> None:
-        """Raises `ValueError` if vLLM would report other log-probabilities than the trainer's.
-
-        The trainer's are taken after the temperature and before the filters. vLLM's are taken
-        either before both or after both.
-        """
-        temperature = sampling.temperature
-        if temperature > 0 and not MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE:
-            raise ValueError(
-                f"vLLM takes a temperature in [{MIN_TEMPERATURE}, {MAX_TEMPERATURE}]; "
-                f"got {temperature}"
-            )
-        is_scaled = temperature > 0 and temperature != 1
-        is_filtered = min_tokens or sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p
-        is_filtered = (
-            is_filtered or sampling.repetition_penalty != 1 or bool(sampling.suppress_tokens)
-        )
-        mode = self._llm.model_config.logprobs_mode
-        if mode == "raw_logprobs" and not is_scaled:
-            return
-        if mode == "processed_logprobs" and not is_filtered:
-            return
-        raise ValueError(
-            f"with logprobs_mode={mode!r}, vLLM would report other log-probabilities than the "
-            "trainer's. 'raw_logprobs' needs a temperature of 1; 'processed_logprobs' needs top_k, "
-            "top_p, min_p, min_new_tokens, repetition_penalty and suppress_tokens off. "
-            "Set logprobs_mode in rollout.options"
-        )
-
 
 def _check_can_run_on_each_rank(options: dict[str, object]) -> None:
     if not dist.is_initialized():
@@ -322,6 +341,17 @@ def _check_can_run_on_each_rank(options: dict[str, object]) -> None:
                 "that is split over ranks would hang. "
                 "Remove its parallel size from rollout.options."
             )
+
+
+@contextmanager
+def _gather(training_model: PreTrainedModel) -> Iterator[PreTrainedModel]:
+    """Yields the plain model with its whole weights. All ZeRO-3 ranks must enter together."""
+    inference_model = InferenceModel(training_model, choose_stock_attention(training_model))
+    inference_model.gather()
+    try:
+        yield inference_model.model
+    finally:
+        inference_model.release()
 
 
 def _list_stored_tensors(model: PreTrainedModel) -> dict[str, Tensor]:

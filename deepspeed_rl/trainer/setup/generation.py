@@ -14,7 +14,12 @@ from deepspeed_rl.model.inference_model import find_language_model
 from deepspeed_rl.model.inspect.verification import get_model_spec
 from deepspeed_rl.model.io.loading import load_model, load_tokenizer
 from deepspeed_rl.plugins import import_integration
-from deepspeed_rl.rollout.factory import build_rollout, build_streaming_engine, check_takes_images
+from deepspeed_rl.rollout.factory import (
+    build_rollout,
+    build_streaming_engine,
+    check_takes_images,
+    is_vllm,
+)
 from deepspeed_rl.rollout.server import EngineServer
 from deepspeed_rl.trainer.batch_source import BatchSource
 from deepspeed_rl.trainer.collector import RolloutCollector
@@ -56,7 +61,12 @@ def start_rollout_worker(
     _share_fallbacks()
     if cache_plan is None:
         return None
-    rollout_config = cache_plan.configure_rollout(get_model_spec(find_language_model(policy)))
+    if is_vllm(job.engine_class):
+        from deepspeed_rl.rollout.backends.vllm_settings import configure_vllm
+
+        rollout_config = configure_vllm(job.config.rl)
+    else:
+        rollout_config = cache_plan.configure_rollout(get_model_spec(find_language_model(policy)))
     if job.model_source.images:
         check_takes_images(job.engine_class)
     engine = build_streaming_engine(

@@ -41,7 +41,7 @@ from deepspeed_rl.rewards.functions import FunctionScorer
 from deepspeed_rl.rewards.reward import collect_scorers, parse_reward_entries
 from deepspeed_rl.rewards.scorer import Scorer
 from deepspeed_rl.rollout.base import RolloutEngine
-from deepspeed_rl.rollout.factory import resolve_engine_class
+from deepspeed_rl.rollout.factory import is_vllm, resolve_engine_class
 from deepspeed_rl.seeds import derive_seed
 from deepspeed_rl.tokenization.vocabulary import Vocabulary
 from deepspeed_rl.trainer.algorithm import Algorithm, AlgorithmFactory
@@ -285,6 +285,10 @@ def prepare_job(
     deepspeed, rank_error = _fit_to_ranks(config, cluster.ranks, device, hidden_size)
     is_4bit = job_checks.check_quantization(rl, deepspeed, model, model_config)
     job_checks.check_quantized_teacher_and_critic(config, deepspeed)
+    if is_vllm(engine_class):
+        from deepspeed_rl.rollout.backends.vllm_settings import configure_vllm
+
+        configure_vllm(rl)
     limits = job_checks.check_teacher_and_critic(config, limits, tokenizer)
     stored_identity = _read_stored_identity(rl)
     try:

@@ -11,6 +11,7 @@ from deepspeed_rl.distributed import collectives
 from deepspeed_rl.distributed.heartbeat import Heartbeat
 from deepspeed_rl.memory.plan import MemoryPlan
 from deepspeed_rl.memory.usage import allocator_limit, explain_out_of_memory, keep_freed_memory
+from deepspeed_rl.rollout.base import MAX_GAP_IN_16_BITS, MAX_GAP_IN_FP32
 from deepspeed_rl.rollout.factory import is_scripted
 from deepspeed_rl.rollout.local import LocalEngine
 from deepspeed_rl.speed.rates import TOO_SMALL_TO_MEASURE, find_rates
@@ -33,10 +34,6 @@ from deepspeed_rl.trainer.speed_meter import SpeedMeter
 from deepspeed_rl.trainer.step import Step
 
 logger = logging.getLogger(__name__)
-
-# Rounding explains a log-probability gap of about 1e-5 in fp32, and of 0.03 in 16 bits.
-MAX_GAP_IN_FP32 = 0.05
-MAX_GAP_IN_16_BITS = 0.5
 
 
 def build_step(
