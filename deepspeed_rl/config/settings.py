@@ -250,7 +250,7 @@ class Settings(TaskSettings):
     micro_batch_tokens: int | None = setting(
         None,
         "A micro-batch has up to this many tokens. "
-        "Null means as many as memory holds, up to 16,384 on a GPU and 2,048 on a CPU.",
+        "Null means as many as memory holds, up to 10,240 on a GPU and 2,048 on a CPU.",
         ge=1,
     )
     memory_limit_gb: float | None = setting(

@@ -14,8 +14,6 @@ from deepspeed_rl.memory.usage import ADVICE, TO_HOLD_LESS
 from deepspeed_rl.model.layers.activation_offload import ActivationOffload
 
 MOST_TOKENS = {"cuda": 10240, "cpu": 2048}  # in a micro-batch, by default
-# A GPU goes up to this with memory that has no better use, since the host pays by the micro-batch.
-MOST_TOKENS_WITH_SPARE_MEMORY = 16384
 FEWEST_TOKENS = 256
 # Smaller micro-batches would leave a GPU waiting for the host.
 FEWEST_UNCHECKPOINTED_TOKENS = 2048
@@ -60,8 +58,12 @@ class BatchPlan:
         self.token_budget = self._choose_budget()
         self.activation_offload = self._choose_activation_offload()
 
-        whole_gradients = self._count_whole_gradient_bytes()
-        self.reduces_once = 0 < whole_gradients <= self._count_spare_bytes()
+        whole_gradients = FP32 * max(optimizer.trained for optimizer in holdings.optimizers)
+        self.reduces_once = (
+            holdings.deepspeed.stage == 2
+            and holdings.cluster.ranks > 1
+            and self._count_spare_bytes() >= whole_gradients
+        )
         self._whole_gradients = whole_gradients if self.reduces_once else 0
 
         # The logits of this many tokens stay for the backward pass.
@@ -183,11 +185,11 @@ class BatchPlan:
             update.peak(batch) - update.optimizer.resident for update in self._updates
         )
 
-    def _find_room(self, default_tokens: int = MOST_TOKENS["cuda"]) -> int:
+    def _find_room(self) -> int:
         """Returns what is left for the activations that grow with a micro-batch's tokens."""
         holdings = self._holdings
         if self._on_gpu:
-            most = self._rl.micro_batch_tokens or default_tokens
+            most = self._rl.micro_batch_tokens or MOST_TOKENS["cuda"]
             without_tokens = self._size_batch(most)._replace(tokens=0, micro_batches=2)
             return (
                 holdings.available
@@ -209,25 +211,12 @@ class BatchPlan:
         actions = min(tokens, step.sequences * step.new_tokens)
         replies = min(step.sequences, tokens // step.fewest_new_tokens)
         prompts = min(step.groups, tokens // step.prompt_tokens)
+        # A sequence's last token is no input.
+        tokens = min(tokens, step.tokens - step.sequences)
         return BatchSize(tokens, actions, replies + prompts, micro_batches=1 if is_one_batch else 2)
 
     def _count_fitting_tokens(self) -> int:
         return int(ACTIVATION_SHARE * self._room) // self.token_bytes
-
-    def _count_whole_gradient_bytes(self) -> int:
-        """Returns what it takes to reduce only once an update, or 0 where that gains nothing."""
-        holdings = self._holdings
-        if holdings.deepspeed.stage != 2 or holdings.cluster.ranks == 1:
-            return 0
-        return FP32 * max(optimizer.trained for optimizer in holdings.optimizers)
-
-    def _count_tokens_with_spare_memory(self) -> int:
-        """Returns the largest budget that leaves room for its logits and for whole gradients."""
-        # `_room` is the same on all ranks, and so is this difference.
-        room = self._room + self._find_room(MOST_TOKENS_WITH_SPARE_MEMORY) - self._find_room()
-        spare = int(ACTIVATION_SHARE * room) - self._count_whole_gradient_bytes()
-        fitting = spare // (self.token_bytes + self._updates[0].logit_bytes)
-        return min(MOST_TOKENS_WITH_SPARE_MEMORY, fitting - fitting % FEWEST_TOKENS)
 
     @property
     def _max_batch_tokens(self) -> int:
@@ -278,5 +267,4 @@ class BatchPlan:
             return min(self._usual_budget or MOST_TOKENS["cpu"], affordable)
         if self._usual_budget and self._usual_budget <= affordable:
             return self._usual_budget
-        most = max(MOST_TOKENS["cuda"], self._count_tokens_with_spare_memory())
-        return self._step.trim_budget(min(most, affordable))
+        return self._step.trim_budget(min(MOST_TOKENS["cuda"], affordable))

@@ -78,7 +78,7 @@ def test_mamba2_scans_in_fp32_in_an_fp16_model(tmp_path):
 def test_the_peak_is_a_little_above_the_allocators(plan_for):
     plan = plan_for(79)
     plan.check()
-    assert 1 <= plan.peak / (55.1 * GIB) <= 1.15
+    assert 1 <= plan.peak / (45.7 * GIB) <= 1.15
     assert "peak" in str(plan)
 
 
@@ -94,17 +94,13 @@ def test_a_gpu_run_is_refused_unless_its_buffers_and_one_sequence_fit(plan_for):
 def test_a_fallback_to_padded_batches_lowers_the_budget(plan_for):
     batches = plan_for(79).batches
     batches.allow_for_fallbacks(is_packed=True)
-    assert batches.token_budget == 3 * (256 + 8 * 512)
+    assert batches.token_budget == 2 * (256 + 8 * 512)
     batches.allow_for_fallbacks(is_packed=False)
     assert batches.token_budget == 256 + 8 * 512
 
 
-def test_micro_batches_grow_only_into_memory_that_their_logits_leave(plan_for):
-    group = 256 + 8 * 512
-    # In 68 GiB, three groups' activations would fit, but not beside all their logits.
-    for gib, groups in (68, 2), (79, 3), (400, 3):
-        batches = plan_for(gib).batches
-        assert batches.token_budget == batches.kept_logits == groups * group
+def test_a_step_of_one_micro_batch_is_planned_without_its_last_tokens(plan_for):
+    assert f"for {256 + 8 * 511:,} tokens" in str(plan_for(79, "rl.prompts_per_step=1"))
 
 
 def test_only_replies_of_one_length_trim_the_budget():
