@@ -96,7 +96,8 @@ class OptimizerMemory:
         if not self._sharding.on_gpu or self._stage == 0 or self._is_bf16_optimizer:
             return 0
         if self._sharding.sums_in_place:
-            # Only small gradients wait. Those in 16 bits also get a copy in their sums' dtype.
+            # Once the sums exist, only small gradients wait.
+            # Those in 16 bits also get a copy in their sums' dtype.
             converted = FP32 if self._has_fp32_sums else 0
             return min(self.trained, BATCH_ELEMENTS) * (self._size + converted)
         buffers = 2 if self._stage < 3 and self._sharding.options.get("overlap_comm") else 1
@@ -135,16 +136,16 @@ class OptimizerMemory:
     @property
     def share_left_at_reduction(self) -> float:
         """The share of the layers still ahead of the backward pass when the bucket first fills."""
-        if not self.bucket or not self.trained or self._sharding.sums_in_place:
+        if not self.bucket or not self.trained:
             return 1.0
         before = self.shapes.head_weights + self.shapes.largest_layer if self.trains_all else 0
         return min(1.0, max(0.0, 1 - (self._bucket_weights - before) / self.trained))
 
     def reduction_bytes(self, micro_batches: int) -> int:
         """Returns the gradients and their copies while a bucket is reduced."""
-        if self._sharding.sums_in_place:
-            return self.gradients
         weights = max(min(self._bucket_weights, self.trained), self._largest)
+        if self._sharding.sums_in_place:
+            return self.gradients + weights * self._size
         if self._stage == 3:
             return self.gradients + weights * self._sum_bytes
         if self._stage == 0 or self._is_bf16_optimizer:

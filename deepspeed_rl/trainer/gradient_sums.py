@@ -19,30 +19,61 @@ from deepspeed_rl.kernels.accumulate import Accumulator
 NORM_ROW = 4096
 
 
+class _PartitionSums:
+    """Adds gradients to the flat buffers that the optimizer reads.
+
+    As in DeepSpeed, the buffers are allocated only when the first bucket is full. By then the
+    backward pass has freed the logits and some of the activations.
+    """
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        self._engine = engine
+        self._accumulator = Accumulator()
+        self._sums: dict[Tensor, Tensor] = {}
+        self._bucket: list[tuple[Tensor, Tensor]] = []
+        trained = sum(parameter.numel() for parameter in _list_trained(engine))
+        self._room = min(engine.zero_reduce_bucket_size(), trained)
+
+    def add(self, parameter: Tensor, gradient: Tensor) -> None:
+        if self._sums:
+            self._accumulator.add(self._sums[parameter], gradient)
+            return
+        self._bucket.append((parameter, gradient))
+        self._room -= gradient.numel()
+        if self._room <= 0:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._sums:
+            self._sums = deepspeed_compat.allocate_gradient_partitions(self._engine)
+        for parameter, gradient in self._bucket:
+            self._accumulator.add(self._sums[parameter], gradient)
+        self._bucket = []
+        self._accumulator.flush()
+
+
 @contextmanager
 def sum_into_partitions(engine: DeepSpeedEngine) -> Iterator[None]:
-    """On one rank, adds the gradients straight to the flat buffers that the optimizer reads."""
-    sums: dict[Tensor, Tensor] = {}
-
-    def get_sum(parameter: Tensor) -> Tensor:
-        if not sums:
-            # By the first gradient, the head has freed its logits.
-            sums.update(deepspeed_compat.allocate_gradient_partitions(engine))
-        return sums[parameter]
-
-    with deepspeed_compat.skip_gradient_reduction(engine), _sum_gradients(engine, get_sum):
+    """On one rank, adds the gradients straight to the optimizer's, with nothing to reduce."""
+    sums = _PartitionSums(engine)
+    with deepspeed_compat.skip_gradient_reduction(engine), _take_gradients(engine, sums.add):
         yield
-    if not sums:
-        deepspeed_compat.allocate_gradient_partitions(engine)
+    sums.flush()
 
 
 @contextmanager
 def reduce_once(engine: DeepSpeedEngine) -> Iterator[None]:
     """Sums the gradients locally in fp32, and lets ZeRO-2 reduce them only at the end."""
     sums = {each: torch.zeros_like(each, dtype=torch.float32) for each in _list_trained(engine)}
+    accumulator = Accumulator()
+
+    def add(parameter: Tensor, gradient: Tensor) -> None:
+        accumulator.add(sums[parameter], gradient)
+
     with engine.coalesce_grad_reduction():
-        with _sum_gradients(engine, sums.__getitem__):
+        with _take_gradients(engine, add):
             yield
+        accumulator.flush()
         for parameter in list(sums):
             parameter.grad = sums.pop(parameter).to(parameter.dtype)
 
@@ -52,20 +83,21 @@ def _list_trained(engine: DeepSpeedEngine) -> list[Tensor]:
 
 
 @contextmanager
-def _sum_gradients(engine: DeepSpeedEngine, get_sum: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    accumulator = Accumulator()
+def _take_gradients(
+    engine: DeepSpeedEngine, add: Callable[[Tensor, Tensor], None]
+) -> Iterator[None]:
+    """Hands each parameter and its gradient to `add`, as soon as the gradient is complete."""
 
-    def move_gradient_to_sum(parameter: Tensor) -> None:
+    def take_gradient(parameter: Tensor) -> None:
         gradient = parameter.grad
         assert gradient is not None
         parameter.grad = None
-        accumulator.add(get_sum(parameter), gradient)
+        add(parameter, gradient)
 
     with deepspeed_compat.remove_gradient_hooks(engine), ExitStack() as hooks:
         for parameter in _list_trained(engine):
-            hooks.enter_context(parameter.register_post_accumulate_grad_hook(move_gradient_to_sum))
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(take_gradient))
         yield
-    accumulator.flush()
 
 
 @contextmanager

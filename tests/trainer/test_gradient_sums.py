@@ -119,6 +119,20 @@ def test_one_rank_sums_in_place(precision, monkeypatch):
     assert_updates_match(precision)
 
 
+@pytest.mark.parametrize(("bucket", "expected"), [(1, [True]), (10**6, [False])])
+def test_the_sums_take_no_memory_until_the_first_bucket_is_full(bucket, expected):
+    model = make_model()
+    learner = make_learner(model, zero_optimization={"stage": 2, "reduce_bucket_size": bucket})
+    has_sums = []
+
+    def look(gradient):
+        has_sums.append(any(learner.engine.optimizer.averaged_gradients.values()))
+
+    model.model.layers[0].input_layernorm.weight.register_hook(look)
+    learner.update(lambda tokens: score(learner, tokens), [[3, 4, 5]])
+    assert has_sums == expected
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_gpu_adds_small_gradients_together(precision, monkeypatch):
