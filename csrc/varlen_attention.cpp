@@ -290,8 +290,9 @@ extern "C" void varlen_attention_float32(const float* q, const float* k, const f
 #pragma omp parallel num_threads(threads)
     {
         Worker worker(p);
+        // GCC 8, which RHEL 8 has, cannot share out a range-based loop.
 #pragma omp for schedule(dynamic)
-        for (const Block& block : blocks) worker.attend(block, out, lse);
+        for (size_t i = 0; i < blocks.size(); ++i) worker.attend(blocks[i], out, lse);
     }
 }
 
@@ -311,13 +312,13 @@ extern "C" void varlen_attention_backward_float32(
     {
         Worker worker(p);
 #pragma omp for schedule(dynamic)
-        for (const Block& block : query_blocks) {
-            worker.compute_query_gradients(block, grad, out, lse, deltas.data(), d_q);
+        for (size_t i = 0; i < query_blocks.size(); ++i) {
+            worker.compute_query_gradients(query_blocks[i], grad, out, lse, deltas.data(), d_q);
         }
 #pragma omp for schedule(dynamic)
-        for (const Block& block : key_blocks) {
-            worker.compute_kv_gradients(block, grad, lse, deltas.data(), key_ends, positions, d_k,
-                                        d_v);
+        for (size_t i = 0; i < key_blocks.size(); ++i) {
+            worker.compute_kv_gradients(key_blocks[i], grad, lse, deltas.data(), key_ends,
+                                        positions, d_k, d_v);
         }
     }
 }
