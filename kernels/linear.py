@@ -58,7 +58,8 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # A frozen weight needs no input. ZeRO-3 frees and refills the weight that is saved here.
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return linear(x, weight, bias)
+        # `F.linear` may return a view, which autograd would not let a model change in place.
+        return linear(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: AutogradContext, d_y: Tensor) -> tuple[Tensor | None, ...]:
@@ -78,7 +79,7 @@ class _Linear(torch.autograd.Function):
 
 def differentiable_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Computes `F.linear`. On a CPU in fp32, the products of both passes may run in C++."""
-    is_supported = x.is_cpu and x.dtype == weight.dtype == torch.float32
+    is_supported = x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.numel() > 0
     if is_supported and not torch.is_autocast_enabled("cpu"):
         return _Linear.apply(x, weight, bias)
     return F.linear(x, weight, bias)

@@ -106,6 +106,22 @@ def test_a_linear_layer_and_its_gradients(monkeypatch, rows):
     assert_same_with_gradients(linear.differentiable_linear, F.linear, inputs)
 
 
+@pytest.mark.parametrize("out_features", [8, 70])
+def test_a_linear_layers_output_can_be_changed_in_place(out_features):
+    assert_same_with_gradients(
+        lambda *inputs: linear.differentiable_linear(*inputs).mul_(2),
+        lambda *inputs: F.linear(*inputs) * 2,
+        [torch.randn(1, 230, 50), torch.randn(out_features, 50), torch.randn(out_features)],
+    )
+
+
+def test_linear_layers_without_features_as_for_no_shared_experts():
+    x = torch.randn(1, 5, 8, requires_grad=True)
+    hidden = linear.differentiable_linear(x, torch.empty(0, 8), None)
+    linear.differentiable_linear(hidden, torch.empty(8, 0), None).sum().backward()
+    assert x.grad.equal(torch.zeros_like(x))
+
+
 @pytest.mark.parametrize("shape", [(6, 2, 64, 0), (2, 2, 20, 0), (5, 1, 8, 37), (1, 1, 80, 200)])
 def test_attention_over_shared_prefixes(shape):
     check_attention(*shape)
