@@ -97,12 +97,12 @@ def make_environment(card: str, root: Path = ROOT) -> dict[str, str]:
     """Returns the environment of a Python process that finds this card, and the code in `root`."""
     install_torch()
     library = build_library()
-    defaults = {
-        "TRITON_CACHE_DIR": str(CACHE / "triton"),
-        "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor"),
-    }
-    environment = defaults | dict(os.environ) | describe_card(card)
+    environment = dict(os.environ) | describe_card(card)
     environment |= {
+        # Inductor folds constants on the device, where they read as 0. Such kernels must never
+        # reach a cache that a real GPU uses.
+        "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor"),
+        "TRITON_CACHE_DIR": str(CACHE / "triton"),
         "PYTHONPATH": os.pathsep.join(map(str, [HERE, root / "benchmarks", root, PACKAGES])),
         "PYTHONPYCACHEPREFIX": str(CACHE / "pyc"),
         "PYTHONFAULTHANDLER": "1",
