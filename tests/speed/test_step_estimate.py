@@ -150,12 +150,27 @@ def test_the_names_of_cards(capsys):
     for card in CARDS:
         assert find_card(card.name) is find_card(card.device_name) is card
     meant = {"h100": "H100-SXM", "H100 pcie": "H100-PCIe", "4090": "RTX-4090", "a10": "A10"}
+    meant |= {
+        "H100-80GB": "H100-SXM",
+        "H100-SXM5-80GB": "H100-SXM",
+        "H100 80GB PCIe": "H100-PCIe",
+        "H100-94GB": "H100-NVL",
+        "H200 141GB HBM3e": "H200-SXM",
+        "nvidia-tesla-a100": "A100-80GB",
+        "A100-SXM-40G": "A100-40GB",
+        "A100-PCIe": "A100-80GB-PCIe",
+        "A10G-24GB": "A10G",
+        "A10-24G": "A10",
+        "RTX 4090 24 GB": "RTX-4090",
+    }
     for name, card_name in meant.items():
         assert cli.parse_arguments(["--config=x", "--dry-run", "--card", name]).card[0] == card_name
     refused = {
         "--dry-run --card=H1000": "'H1000' is not known. These are: T4, A10,",
         "--dry-run --card=": "not known",
         "--dry-run --card=6000": "not known",
+        "--dry-run --card=H100-40GB": "not known",
+        "--dry-run --card=H800-PCIe": "not known",
         "--card=H100": "needs --dry-run",
     }
     for arguments, message in refused.items():
