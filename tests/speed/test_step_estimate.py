@@ -43,10 +43,10 @@ def estimate(config):
     config["rl"]["prompts_per_step"] = 4
     prompts = [{"prompt": "1" * length, "answer": "1"} for length in (3, 9)]
 
-    def estimate(*overrides, ranks=1, data=prompts):
+    def estimate(*overrides, ranks=1, data=prompts, rates=RATES):
         cluster = Cluster(ranks, gpu_gib=8)
         job = prepare_job(read_config(config, overrides), None, None, UserObjects(data), cluster)
-        return {phase.name: phase for phase in StepEstimate(job, job.plan_memory(), RATES).phases}
+        return {phase.name: phase for phase in StepEstimate(job, job.plan_memory(), rates).phases}
 
     return estimate
 
@@ -76,6 +76,12 @@ def test_the_plan_adds_to_the_estimate_and_not_to_the_floor(estimate):
 def test_each_limit_on_the_batch_makes_waves(estimate, limit):
     rollout = estimate(f"rl.{limit}")["rollout"]
     assert rollout.estimate == pytest.approx((PREFILL + 2 * decode_seconds(2)) / 0.6)
+
+
+@pytest.mark.parametrize(("graphs", "layer_seconds"), [("true", 25e-6), ("false", 0.5e-3)])
+def test_a_small_model_decodes_as_fast_as_it_is_launched(estimate, graphs, layer_seconds):
+    phases = estimate(f"rl.rollout.use_graph_capture={graphs}", rates=Rates(1e18, 1e18))
+    assert phases["rollout"].estimate == pytest.approx(8 * 2 * layer_seconds)
 
 
 def test_other_models_epochs_and_mini_batches(estimate, config):

@@ -153,7 +153,10 @@ class StepEstimate:
         wave_seconds = floor.compute_decode_seconds(policy, wave, rates) / EFFICIENCY
         if self._holdings.on_gpu:
             num_layers = len(self._holdings.policy.spec.layers)
-            wave_seconds = max(wave_seconds, self._new_tokens * num_layers * DECODE_LAYER_SECONDS)
+            # Without a CUDA graph, the host launches every layer of every decode step.
+            has_graphs = self._rl.rollout.use_graph_capture
+            layer_seconds = DECODE_LAYER_SECONDS if has_graphs else LAUNCH_LAYER_SECONDS
+            wave_seconds = max(wave_seconds, self._new_tokens * num_layers * layer_seconds)
         self._decode_steps = self._new_tokens * waves / copies
         note = f"{rows:,} samples"
         if fitting_rows < rows:
