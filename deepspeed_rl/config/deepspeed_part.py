@@ -310,6 +310,8 @@ def _pop_batch_sizes(
 def _resolve_precision(config: dict[str, Any], device: torch.device) -> None:
     bf16 = config.setdefault("bf16", {})
     fp16 = config.setdefault("fp16", {})
+    # A model's inputs are rows of tokens. DeepSpeed fails at casting them, even with fp16 off.
+    fp16.pop("auto_cast", None)
     if fp16.get("enabled", "auto") == "auto":
         fp16["enabled"] = False
     bf16.setdefault("enabled", False)

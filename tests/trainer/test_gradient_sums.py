@@ -164,6 +164,13 @@ def test_two_ranks_in_every_stage():
     ranks.succeed(ranks.Ranks(2, match_in_every_stage))
 
 
+def test_auto_cast_leaves_the_rows_alone():
+    model = make_model()
+    expected = tiny.plain_logprobs(model, [3], [4, 5]).mean().item()
+    learner = make_learner(model, fp16={"enabled": "auto", "auto_cast": True})
+    assert score(learner, [3, 4, 5]).item() == pytest.approx(expected, abs=1e-5)
+
+
 def test_the_step_takes_the_gradient_that_a_callback_has_set():
     model = make_model()
     learner = make_learner(model, gradient_clipping=0)
