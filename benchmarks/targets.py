@@ -39,6 +39,7 @@ OPTIONAL_PATHS = (
     "kept_logits",
     "foreach_gradients",
     "flash_attention",
+    "prefix_gradients",
 )
 SHORTEST_PART = 20  # seconds; with less left, none is begun
 

@@ -15,6 +15,7 @@ _COSTS = {
     "flash_attention": (
         "training uses our Triton attention for all micro-batches, which may be slower"
     ),
+    "prefix_gradients": "PyTorch sums the gradients of shared keys, which takes more launches",
     "varlen_attention": (
         "training copies shared prefixes, or attends in PyTorch, which takes more time and memory"
     ),

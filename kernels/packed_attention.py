@@ -4,7 +4,7 @@ It chooses among FlashAttention, our Triton and C++ kernels, and PyTorch. None o
 copies of a shared prefix for the backward pass.
 """
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from torch import Tensor
 from deepspeed_rl.compat.torch import flash_attention_backward, flash_attention_forward
 from deepspeed_rl.kernels import cpu_attention
 from deepspeed_rl.kernels.autograd_context import AutogradContext
-from deepspeed_rl.kernels.gather import sum_rows
+from deepspeed_rl.kernels.custom_ops import define_op
+from deepspeed_rl.kernels.prefix_gradients import sum_copies
 from deepspeed_rl.kernels.reference_attention import attend_torch, copies_are_small
 from deepspeed_rl.kernels.selection import active_paths
 from deepspeed_rl.kernels.tiles import get_card
@@ -100,13 +101,12 @@ def flash_backward(
         *dropout_state,
         **_flash_keywords(options),
     )
-    return q_grad, sum_rows(k_grad, indices, len(k)), sum_rows(v_grad, indices, len(v))
+    return q_grad, *sum_copies(k_grad, v_grad, metadata, k.shape[0])
 
 
 # The choice between the two kernels depends on the micro-batch. It is made inside a custom op, so
 # that torch.compile does not recompile when it changes.
-@torch.library.custom_op("deepspeed_rl::packed_attention", mutates_args=())
-def _attention(
+def _choose_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -115,8 +115,6 @@ def _attention(
     query_offsets: Tensor,
     key_offsets: Tensor,
     max_seqlen: int,
-    key_ends: Tensor | None,
-    positions: Tensor | None,
     scale: float,
     window: int,
     softcap: float,
@@ -128,8 +126,7 @@ def _attention(
     return varlen_forward(q, k, v, sinks, metadata, options)
 
 
-@torch.library.custom_op("deepspeed_rl::packed_attention_backward", mutates_args=())
-def _attention_backward(
+def _choose_backward(
     grad: Tensor,
     q: Tensor,
     k: Tensor,
@@ -157,57 +154,61 @@ def _attention_backward(
     return varlen_backward(grad, q, k, v, out, lse, metadata, options)
 
 
-class _AttentionContext(AutogradContext, Protocol):
-    max_seqlen: int
-    options: AttentionOptions
-
-
-def _save_inputs(
-    ctx: _AttentionContext, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]
-) -> None:
-    q, k, v, sinks = inputs[:4]
-    kv_indices, query_offsets, key_offsets, max_seqlen, key_ends, positions = inputs[4:10]
-    out, lse = output
-    ctx.save_for_backward(
-        q, k, v, sinks, out, lse, kv_indices, query_offsets, key_offsets, key_ends, positions
-    )
-    ctx.max_seqlen = max_seqlen
-    ctx.options = AttentionOptions(*inputs[10:])
-
-
-def _backward(ctx: _AttentionContext, grad: Tensor, _lse_grad: Tensor) -> tuple[Tensor | None, ...]:
-    # Activation checkpointing allows the saved tensors to be read only once.
-    q, k, v, sinks, out, lse, *index_tensors = ctx.saved_tensors
-    kv_indices, query_offsets, key_offsets, key_ends, positions = index_tensors
-    metadata = VarlenMetadata(
-        kv_indices, query_offsets, key_offsets, ctx.max_seqlen, key_ends, positions
-    )
-    gradients = _attention_backward(
-        grad, q, k, v, out, lse, sinks is not None, *metadata, *ctx.options
-    )
-    sinks_grad = None
-    if sinks is not None:
-        delta = (grad.float() * out).sum(2)
-        sinks_grad = -((sinks - lse.T).exp() * delta).sum(0).to(sinks.dtype)
-    no_gradients = [None] * (len(metadata) + len(ctx.options))
-    return *gradients, sinks_grad, *no_gradients
-
-
-@_attention.register_fake
-def _attention_fake(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def _fake_forward(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     out = q.new_empty(q.shape)
     lse = q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
     return out, lse
 
 
-@_attention_backward.register_fake
-def _attention_backward_fake(
+def _fake_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-_attention.register_autograd(_backward, setup_context=_save_inputs)
+_forward = define_op("packed_attention", _choose_forward, _fake_forward)
+_backward = define_op("packed_attention_backward", _choose_backward, _fake_backward)
+
+
+class _AttentionContext(AutogradContext, Protocol):
+    max_seqlen: int
+    options: AttentionOptions
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: _AttentionContext,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        metadata: VarlenMetadata,
+        options: AttentionOptions,
+    ) -> Tensor:
+        kv_indices, query_offsets, key_offsets, max_seqlen, key_ends, positions = metadata
+        out, lse = _forward(
+            q, k, v, sinks, kv_indices, query_offsets, key_offsets, max_seqlen, *options
+        )
+        ctx.save_for_backward(
+            q, k, v, sinks, out, lse, kv_indices, query_offsets, key_offsets, key_ends, positions
+        )
+        ctx.max_seqlen = max_seqlen
+        ctx.options = options
+        return out
+
+    @staticmethod
+    def backward(ctx: _AttentionContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Activation checkpointing allows the saved tensors to be read only once.
+        q, k, v, sinks, out, lse, *index_tensors = ctx.saved_tensors
+        kv_indices, query_offsets, key_offsets, key_ends, positions = index_tensors
+        metadata = (kv_indices, query_offsets, key_offsets, ctx.max_seqlen, key_ends, positions)
+        gradients = _backward(grad, q, k, v, out, lse, sinks is not None, *metadata, *ctx.options)
+        sinks_grad = None
+        if sinks is not None:
+            delta = (grad.float() * out).sum(2)
+            sinks_grad = -((sinks - lse.T).exp() * delta).sum(0).to(sinks.dtype)
+        return *gradients, sinks_grad, None, None
 
 
 def attend_with_kernels(
@@ -221,8 +222,7 @@ def attend_with_kernels(
     q = q.contiguous()
     k = k.contiguous()
     v = v.contiguous()
-    out, _lse = _attention(q, k, v, sinks, *metadata, *options)
-    return out
+    return _Attention.apply(q, k, v, sinks, metadata, options)
 
 
 # The compiler can trace neither a call through ctypes nor the loops over segments.

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from deepspeed_rl.kernels import cpu_attention, reference_attention
+from deepspeed_rl.kernels.custom_ops import define_op
 from deepspeed_rl.kernels.packed_attention import packed_attention
 from deepspeed_rl.kernels.selection import active_paths
 from deepspeed_rl.kernels.varlen_attention import AttentionOptions, VarlenMetadata, varlen_forward
@@ -92,13 +93,6 @@ def _prefill_attention_fake(q: Tensor, *_: object) -> Tensor:
     return q.new_empty(q.shape)
 
 
-# This avoids `custom_op`, whose wrappers cost the host as much as the launches do.
-_NAME = "deepspeed_rl::prefill_attention"
-torch.library.define(
-    _NAME,
-    torch.library.infer_schema(_prefill_attention, mutates_args=("cache",)),
-    tags=(torch.Tag.pt2_compliant_tag,),
+prefill_attention = define_op(
+    "prefill_attention", _prefill_attention, _prefill_attention_fake, mutates_args=("cache",)
 )
-torch.library.impl(_NAME, "default", _prefill_attention)
-torch.library.register_fake(_NAME, _prefill_attention_fake)
-prefill_attention = torch.ops.deepspeed_rl.prefill_attention.default

@@ -97,8 +97,9 @@ def _attend_segment(
 
 def copies_are_small(q: Tensor, k: Tensor, metadata: VarlenMetadata) -> bool:
     """Returns True if copies of the segments' prefixes would together be no larger than q."""
-    copied_tokens = len(metadata.kv_indices) - len(q)
-    return copied_tokens * k.shape[1] <= len(q) * q.shape[1]
+    tokens, heads, _ = q.shape
+    copied_tokens = metadata.kv_indices.shape[0] - tokens
+    return copied_tokens * k.shape[1] <= tokens * heads
 
 
 # Tracing the loops over segments would recompile for every set of lengths.

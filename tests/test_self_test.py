@@ -241,20 +241,23 @@ def assert_bf16_run_matches(config, history, tolerance):
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("target", "fault"),
+    ("path", "target", "fault"),
     [
-        ("flash_forward", raises_error),
-        ("flash_forward", wrong_numbers),
-        ("flash_backward", wrong_numbers),
+        ("flash_attention", "flash_forward", raises_error),
+        ("flash_attention", "flash_forward", wrong_numbers),
+        ("flash_attention", "flash_backward", wrong_numbers),
+        ("prefix_gradients", "sum_copies", wrong_numbers),
     ],
 )
-def test_a_broken_flash_attention_is_replaced(config, train, monkeypatch, caplog, target, fault):
+def test_a_broken_flash_attention_is_replaced(
+    config, train, monkeypatch, caplog, path, target, fault
+):
     if tiles.get_card(tiny.DEVICE).capability < 80:
         pytest.skip("this card has no FlashAttention")
-    break_kernel(monkeypatch, "flash_attention", f"packed_attention.{target}", fault)
+    break_kernel(monkeypatch, path, f"packed_attention.{target}", fault)
     config["bf16"] = {"enabled": True}
     history = train()
-    assert_warnings(caplog, flash_attention=CAUSES[fault])
+    assert_warnings(caplog, **{path: CAUSES[fault]})
     assert_bf16_run_matches(config, history, tolerance=0.05)
 
 
@@ -629,7 +632,7 @@ def test_check_names_a_broken_kernel_and_tests_all_others(monkeypatch, run_check
     assert results.pop("experts") == "FAILED"
     assert set(results.values()) == {"passed"}
     # Whether FlashAttention is tested depends on the machine.
-    optional = {"experts", "cpu_linear", "cpu_norm", "flash_attention"}
+    optional = {"experts", "cpu_linear", "cpu_norm", "flash_attention", "prefix_gradients"}
     assert results.keys() >= fallbacks.FAST_PATHS.keys() - optional
 
 

@@ -81,11 +81,11 @@ def cpu_has_bf16_matmul() -> bool:
 
 def flash_attention_forward(*args: object, **kwargs: object) -> tuple[Tensor, ...]:
     """Calls the FlashAttention-2 that is built into torch, on packed sequences."""
-    return torch.ops.aten._flash_attention_forward(*args, **kwargs)
+    return torch.ops.aten._flash_attention_forward.default(*args, **kwargs)
 
 
 def flash_attention_backward(*args: object, **kwargs: object) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.ops.aten._flash_attention_backward(*args, **kwargs)
+    return torch.ops.aten._flash_attention_backward.default(*args, **kwargs)
 
 
 # The functions below import the compiler when they are called, because that takes seconds.

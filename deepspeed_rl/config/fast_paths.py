@@ -13,6 +13,9 @@ class FastPaths:
     flash_attention: bool = setting(
         True, "Training uses torch's FlashAttention where few keys are shared."
     )
+    prefix_gradients: bool = setting(
+        True, "After FlashAttention, one kernel sums the gradients of shared keys and values."
+    )
     varlen_attention: bool = setting(
         True, "Training uses a kernel that reads shared prefixes in place."
     )

@@ -88,7 +88,8 @@ def list_packed_probes(
         arguments = (shape, with_gradients)
         q = torch.empty(0, shape.heads, shape.head_dim, dtype=shape.dtype, device=device)
         if flash_can_run(q, shape.has_sinks, shape.softcap):
-            yield Probe("flash_attention", run_packed_attention, arguments, shape.dtype)
+            dependent = "prefix_gradients" if with_gradients else None
+            yield Probe("flash_attention", run_packed_attention, arguments, shape.dtype, dependent)
         yield Probe("varlen_attention", run_packed_attention, arguments, shape.dtype)
 
     for expert_shape in list_expert_shapes(model):

@@ -15,7 +15,7 @@ from deepspeed_rl import FastPaths
 from deepspeed_rl.kernels import decode_attention as decode
 from deepspeed_rl.kernels import packed_attention as packed
 from deepspeed_rl.kernels import prefill_attention as prefill
-from deepspeed_rl.kernels import reference_attention, tiles
+from deepspeed_rl.kernels import prefix_gradients, reference_attention, tiles
 from deepspeed_rl.kernels.selection import use_paths
 from deepspeed_rl.kernels.varlen_attention import AttentionOptions, VarlenMetadata
 from deepspeed_rl.model.layouts import share_prefixes
@@ -258,6 +258,20 @@ def test_packed_attention_and_its_gradients(
     assert_packed_attention_is_exact(
         attend, sequences, heads, kv_heads, 24, options, has_sinks, dtype
     )
+
+
+@pytest.mark.parametrize(
+    ("sequences", "head_dim"), [(draw_prefix_tree(3), 136), ([np.array([5])], 8)]
+)
+def test_the_gradients_of_a_tokens_copies_are_summed(sequences, head_dim):
+    batch, _ = share_prefixes(sequences, DEVICE)
+    metadata = batch.layout.metadata
+    tokens = len(batch.tokens)
+    gradients = torch.randn(2, len(metadata.kv_indices), 2, head_dim)
+    expected = torch.zeros(2, tokens, 2, head_dim, dtype=torch.float64)
+    expected.index_add_(1, metadata.kv_indices.cpu(), gradients.double())
+    sums = prefix_gradients.sum_triton(*gradients.to(DEVICE), metadata, tokens)
+    assert_close(torch.stack(sums).cpu(), expected)
 
 
 def test_a_single_kv_head_may_have_any_stride():

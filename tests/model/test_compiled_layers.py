@@ -63,7 +63,7 @@ def test_training_layers_compile_once_without_a_break(compiler, kind, window):
     for lengths in [(33,), (9, 2, 5), (2,), (100, 70), (3, 3, 3, 3, 3)]:
         rows = [make_row(tokens) for tokens in tiny.prompts(*lengths)]
         policy(rows, META).stacked.sum().backward()
-    assert "packed_attention" in compiler.graphs[-1].code
+    assert "packed_attention" in compiler.graphs[-1].print_readable(print_output=False)
     assert all(parameter.grad is not None for parameter in policy.parameters())
 
 
@@ -148,7 +148,7 @@ def test_experts_and_sinks_compile_for_training_with_replay(compiler, has_adapte
             for tokens in tiny.prompts(*lengths)
         ]
         policy(rows, META, expert_loads).stacked.sum().backward()
-    assert "packed_attention" in compiler.graphs[-1].code
+    assert "packed_attention" in compiler.graphs[-1].print_readable(print_output=False)
     assert "expert_product" in compiler.graphs[-1].code
     trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
     assert all(parameter.grad is not None for parameter in trainable)

@@ -26,6 +26,7 @@ from deepspeed_rl.kernels import (
     latent_attention,
     logprobs,
     prefill_attention,
+    prefix_gradients,
     sampler,
     text_match,
     tiles,
@@ -115,6 +116,7 @@ def compile_attention(dtype, head_dim):
     metadata = VarlenMetadata(INT64, INT32, INT32, 8, INT32, INT32)
     prefill_attention.attend_triton(q, cache, sinks, metadata, options)
     varlen_attention.varlen_backward(q, q, k, k, q, FLOAT, metadata, options)
+    prefix_gradients.sum_triton(k, k, metadata, len(k))
 
 
 def compile_layers(dtype):
