@@ -4,6 +4,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 
 from tokenizers.decoders import ByteLevel
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
@@ -30,7 +31,9 @@ class Vocabulary:
         if self._is_byte_level:
             # This is ten times as fast as the tokenizer. The GPU idles while replies are decoded.
             table = self._token_bytes if special_tokens else self._token_bytes_without_special
-            return b"".join(map(table.__getitem__, ids)).decode(errors="replace")
+            # `itemgetter` is twice as fast as a loop, but it returns a tuple only for several ids.
+            pieces = itemgetter(*ids)(table) if len(ids) > 1 else [table[each] for each in ids]
+            return b"".join(pieces).decode(errors="replace")
         kept = self._filter_ids(ids, special_tokens)
         return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 

@@ -17,6 +17,7 @@ from deepspeed_rl.data.order import StreamPosition, TaskStream
 from deepspeed_rl.distributed import collectives
 from deepspeed_rl.distributed.heartbeat import Heartbeat
 from deepspeed_rl.errors import InputError
+from deepspeed_rl.memory.usage import collect_garbage_rarely
 from deepspeed_rl.monitoring.logs import Metrics
 from deepspeed_rl.monitoring.metrics import compute_step_metrics
 from deepspeed_rl.rewards.failures import find_group_failure
@@ -96,6 +97,8 @@ class RolloutCollector:
         self._state: BatchSourceState = {}
         self._release_groups_before(0)
 
+    # This ends only after the groups' lists of tokens are freed, so no collection walks them.
+    @collect_garbage_rarely()
     def next_batch(self) -> tuple[dict[int, Group], Metrics]:
         """Samples and scores a step's groups. One that fails or is filtered out is replaced."""
         rl = self._rl

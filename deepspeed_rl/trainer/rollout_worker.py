@@ -95,7 +95,7 @@ class RolloutWorker:
         """Flips the model from training to decoding, and back at the end."""
         collectives.barrier()
         start_time = time.perf_counter()
-        with explain_out_of_memory("decoding"), collect_garbage_rarely(), self.server.awake():
+        with explain_out_of_memory("decoding"), self.server.awake():
             wake_seconds = collectives.get_synchronized_time() - start_time
             yield
             end_time = time.perf_counter()
@@ -150,6 +150,7 @@ class RolloutWorker:
             groups[index] = pending[index].to_group(group.status, copies[index])
         return groups
 
+    @collect_garbage_rarely()
     def evaluate(self) -> tuple[list[Group], Metrics]:
         """Samples and scores the held-out tasks. Returns all ranks' groups, and the metrics."""
         start_time = collectives.get_synchronized_time()

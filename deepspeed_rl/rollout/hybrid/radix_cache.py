@@ -155,6 +155,14 @@ class RadixCache:
                 self._num_evictable_slots += len(node.slots)
             node = node.parent
 
+    def dismantle(self) -> None:
+        """Breaks the tree's cycles, which would keep its keys until a garbage collection."""
+        nodes = [self.root]
+        while nodes:
+            children = nodes.pop().children
+            nodes += children.values()
+            children.clear()
+
     def _split_node(self, parent: Node, node: Node, length: int) -> Node:
         """Moves the first `length` tokens of `node` into a new node above it, and returns that."""
         head = Node(node.keys[:length], node.slots[:length], parent, ref_count=node.ref_count)

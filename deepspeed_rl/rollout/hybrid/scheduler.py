@@ -41,6 +41,7 @@ class Scheduler:
         self, num_kv_slots: int, num_state_slots: int = 0, waiting: Iterable[Completion] = ()
     ) -> None:
         """Forgets all sequences, cached KV and states, and starts again with `waiting`."""
+        self.radix_cache.dismantle()
         self.radix_cache = RadixCache(num_kv_slots)
         self.waiting = OrderedDict.fromkeys(waiting)
         self.running = {}
