@@ -122,9 +122,9 @@ def test_recent_architectures_decode_without_a_break_and_once_for_all_sizes(
             batch = rollout.generate(tiny.request(tiny.prompts(*lengths)), sampling)
             tiny.assert_plain_logprobs(model, batch)
     # Each kind of layer with experts has one graph for decoding, and one for prefill unless a mixer
-    # runs its own code.
+    # runs its own code or a window has a ring buffer.
     graphs_with_experts = [graph for graph in compiler.graphs if "expert_product" in graph.code]
-    assert len(graphs_with_experts) == (2 if kind in ("deepseek_v3", "granitemoehybrid") else 4)
+    assert len(graphs_with_experts) == (4 if kind == "qwen3_5_moe_text" else 2)
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])
