@@ -75,7 +75,7 @@ def run_prefill_attention(inputs: Inputs, shape: AttentionShape) -> list[Tensor]
         key_slots.append(np.concatenate((prompt_slots, slots)))
     packed = pack_chunks(new_slots, key_slots, inputs.device, state_slots=range(len(new_slots)))
     layout = packed.layout
-    assert isinstance(layout, VarlenLayout)
+    assert isinstance(layout, VarlenLayout) and layout.slot_mapping is not None
     cache = inputs.normal(PROMPT_TOKENS + sum(REPLY_TOKENS), shape.kv_heads, 2, shape.head_dim)
     q, k, v, sinks = _draw_qkv(inputs, shape, sum(REPLY_TOKENS))
     out = prefill_attention(
