@@ -33,6 +33,7 @@ RANKS = int(os.environ.get("WORLD_SIZE", 1))
 BATCH_DEPENDENT_METRICS = (
     "rollout/decode_steps",
     "rollout/prefill_tokens",
+    "rollout/sampled_tokens",
     "logprob_gap",
     "importance/mean",
 )

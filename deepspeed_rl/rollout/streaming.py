@@ -49,7 +49,7 @@ class StreamingEngine(RolloutEngine):
     Attributes:
         tokenizer: It may be None, but then requests cannot have stop strings.
         images: The reader of prompts' images, if the engine can take any.
-        stats: The counts of "prefill_tokens" and "decode_steps" so far.
+        stats: The counts of "prefill_tokens", "sampled_tokens" and "decode_steps" so far.
         version: The policy version that new tokens carry.
     """
 
@@ -382,6 +382,7 @@ class StreamingEngine(RolloutEngine):
         completion.generated_ids += token_ids
         completion.logprobs += logprobs
         completion.versions += [self.version] * count
+        self.stats["sampled_tokens"] += count
         if finish_reason:
             self._finish_request(completion, finish_reason)
 

@@ -150,6 +150,7 @@ class RolloutCollector:
         metrics["time/flip"] = self._worker.flip_seconds
         metrics["rollout/decode_steps"] = max(stats["decode_steps"] for stats in rank_stats)
         metrics["rollout/prefill_tokens"] = sum(stats["prefill_tokens"] for stats in rank_stats)
+        metrics["rollout/sampled_tokens"] = sum(stats["sampled_tokens"] for stats in rank_stats)
         return groups, metrics
 
     def skip_batch(self) -> None:
