@@ -37,6 +37,16 @@ class LogitTransform(NamedTuple):
         return cap_scores(logits.float() * self.scale, self.softcap) / self.temperature
 
 
+class Head(NamedTuple):
+    """An LM head with its weights gathered. The fields are those of `token_logprobs`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    transform: LogitTransform
+    in_fp32: bool
+    kept_rows: int
+
+
 @triton.jit
 def _logprobs_kernel(
     LOGITS: tl.tensor,

@@ -123,7 +123,9 @@ def gae_advantages(rollouts: Rollouts) -> Tensor:
 
 def teacher_advantages(rollouts: Rollouts) -> Tensor:
     """On-policy distillation: the teacher's log-probability of each action minus the policy's."""
-    assert rollouts.teacher_logprobs is not None
+    if rollouts.teacher_logprobs is None:
+        # With `divergence`, the teacher is a term of the loss instead.
+        return torch.zeros(len(rollouts.episode), dtype=torch.float64)
     assert rollouts.old_logprobs is not None
     return rollouts.teacher_logprobs - rollouts.old_logprobs
 

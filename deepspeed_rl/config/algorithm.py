@@ -33,6 +33,18 @@ SUPERVISED_PRESETS = ("sft", "dpo")
 # Only DPO reads the first keys, and of the others it reads only the second.
 _DPO_KEYS = ("beta", "loss_type", "loss_weights", "label_smoothing")
 _SHARED_KEYS = ("name", "updates", "epochs", "reference")
+# These keys only shape the loss of an advantage.
+_ADVANTAGE_LOSS_KEYS = (
+    "whiten",
+    "loss",
+    "clip_low",
+    "clip_high",
+    "dual_clip",
+    "max_ratio",
+    "correction",
+    "correction_mode",
+    "correction_limit",
+)
 SMOOTHED_LOSSES = ("robust", "exo_pair", "udpo", "aot", "aot_unpaired")
 # These are the switches that any preset sets.
 PRESET_KEYS = tuple(dict.fromkeys(key for preset in PRESETS.values() for key in preset))
@@ -172,9 +184,15 @@ class AlgorithmSettings:
     teacher: str | None = setting(None, "The policy is distilled from this model.")
     teacher_weight: float = setting(
         0.0,
-        "The teacher's advantage times this is added to the reward's advantage.",
+        "Beside a reward, this weighs the teacher's advantage or its `divergence`.",
         ge=0,
         le=MAX_VALUE,
+    )
+    divergence: Literal["forward_kl", "reverse_kl"] | float | None = setting(
+        None,
+        "Distillation minimizes this divergence from the teacher, over the whole vocabulary. A "
+        "number is the beta of the generalized Jensen-Shannon divergence, from 0 (forward KL) to "
+        "1 (reverse KL). With null, only the sampled token is compared.",
     )
     critic: CriticSettings = setting(CriticSettings, "This block sets up PPO's value model.")
     beta: float = setting(
@@ -220,6 +238,13 @@ class AlgorithmSettings:
         return self.is_paired or bool(self.kl_coef)
 
     @property
+    def divergence_beta(self) -> float | None:
+        """`divergence` as a number from 0 to 1, or None without one."""
+        if isinstance(self.divergence, str):
+            return 0.0 if self.divergence == "forward_kl" else 1.0
+        return self.divergence
+
+    @property
     def weighted_loss_types(self) -> list[tuple[str, float]]:
         """DPO's losses, each with its weight."""
         names = self._loss_types
@@ -245,6 +270,7 @@ class AlgorithmSettings:
             self._find_foreign_key()
             or self._find_dpo_conflict()
             or self._find_teacher_conflict()
+            or self._find_divergence_conflict()
             or self._find_sft_conflict(group_size, can_be_stale)
             or self._find_advantage_conflict()
             or self._find_loss_conflict(can_be_stale)
@@ -345,6 +371,20 @@ class AlgorithmSettings:
             return 'teacher has no effect. Set name to "distill", or set teacher_weight'
         return None
 
+    def _find_divergence_conflict(self) -> str | None:
+        beta = self.divergence_beta
+        if beta is None:
+            return None
+        if not 0 <= beta <= 1:
+            return f'divergence must be "forward_kl", "reverse_kl" or in [0, 1]; got {beta}'
+        if self.advantage != "teacher" and not self.teacher_weight:
+            return 'divergence needs a teacher, and either the name "distill" or teacher_weight'
+        if self.advantage == "teacher":
+            for key in _ADVANTAGE_LOSS_KEYS:
+                if getattr(self, key) != get_preset_value(self.name, key):
+                    return f"{key} has no effect, because divergence replaces the advantage's loss"
+        return None
+
     def _find_sft_conflict(self, group_size: int, can_be_stale: bool) -> str | None:
         if self.is_supervised and (group_size > 1 or can_be_stale):
             key = "rl.max_staleness" if can_be_stale else "rl.sampling.n_samples_per_prompt"
@@ -356,7 +396,9 @@ class AlgorithmSettings:
             return 'balance_coef needs the experts that a sampler chose, and "sft" samples nothing'
         if self.name == "sft" and self.advantage in ("return", "gae"):
             return f'advantage "{self.advantage}" needs rewards, and "sft" has none'
-        has_equal_advantages = self.advantage == "one" and not self.teacher_weight
+        has_equal_advantages = self.advantage == "one" and (
+            not self.teacher_weight or self.divergence is not None
+        )
         if self.name == "sft" and self.whiten and has_equal_advantages:
             return "whiten turns equal advantages into zeros, so nothing would be learned"
         return None

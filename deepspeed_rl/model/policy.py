@@ -4,8 +4,8 @@ Both take token sequences, and return one result for each action. An action is a
 the loss applies to.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from deepspeed_rl.kernels.gather import gather_rows
 from deepspeed_rl.kernels.logprobs import (
     CPU_CHUNK,
+    Head,
     LogitTransform,
     compute_entropy,
     compute_head_logits,
@@ -38,7 +39,10 @@ from deepspeed_rl.model.spec import ModelSpec
 from deepspeed_rl.types import PromptImage
 
 if TYPE_CHECKING:
+    from deepspeed_rl.model.distillation import Distillation, TeacherOutput
     from deepspeed_rl.model.whole_batch import WholeBatch, WholeBatchOutput
+
+T = TypeVar("T")
 
 
 class Row(NamedTuple):
@@ -129,6 +133,26 @@ class DetailedOutput(NamedTuple):
         return self.stacked[3]
 
 
+class StudentOutput(NamedTuple):
+    """The rows of a `PolicyOutput`, with two more that compare the policy with its teacher."""
+
+    stacked: Tensor
+
+    @property
+    def policy(self) -> PolicyOutput:
+        return PolicyOutput(torch.cat((self.stacked[:2], self.stacked[4:])))
+
+    @property
+    def divergence(self) -> Tensor:
+        """[actions]: the divergence of the two models' distributions before each action."""
+        return self.stacked[2]
+
+    @property
+    def reverse_kl(self) -> Tensor:
+        """[actions]: KL(student || teacher), without a gradient."""
+        return self.stacked[3].detach()
+
+
 class CriticOutput(NamedTuple):
     """What the critic computes for each action of a micro-batch, row after row."""
 
@@ -177,12 +201,19 @@ class _LogProbHead(nn.Module):
         hidden: Tensor,
         targets: Tensor | None,
         temperature: float,
-        with_top1: bool,
+        with_top1: bool = False,
         with_entropy: bool = False,
         with_mean_logits: bool = False,
-    ) -> Tensor:
-        """Without targets, it returns all the logits. The mean logits are a further row."""
+        apply: Callable[[Tensor, Head], T] | None = None,
+    ) -> Tensor | T:
+        """Without targets, it returns all the logits. The mean logits are a further row.
+
+        With `apply`, it returns what that makes of the hidden states and the gathered head.
+        """
         transform = self.transform._replace(temperature=temperature)
+        if apply:
+            head = Head(self.weight, self.bias, transform, self.in_fp32, self.kept_logit_rows)
+            return apply(hidden, head)
         if targets is None:
             hidden = hidden.to(self.weight.dtype)
             return transform.apply(
@@ -255,6 +286,7 @@ class Policy(ActionModel):
 
     def __init__(self, model: PreTrainedModel, spec: ModelSpec, fp32_head: bool = False) -> None:
         super().__init__(model, spec)
+        self._fp32_head = fp32_head
         if spec.can_pack:
             head = self.model.get_output_embeddings()
             self.head = _LogProbHead(head, get_logit_transform(model), fp32_head)
@@ -270,7 +302,9 @@ class Policy(ActionModel):
         with_entropy: bool = False,
         whole_batch: "WholeBatch | None" = None,
         is_detailed: bool = False,
-    ) -> "PolicyOutput | DetailedOutput | WholeBatchOutput":
+        is_teacher: bool = False,
+        distillation: "Distillation | None" = None,
+    ) -> "PolicyOutput | DetailedOutput | WholeBatchOutput | TeacherOutput | StudentOutput":
         """Scores the actions of a micro-batch.
 
         Args:
@@ -282,6 +316,8 @@ class Policy(ActionModel):
             with_entropy: With `with_top1`, it then has both.
             whole_batch: If given, it replaces the other options. See `whole_batch.py`.
             is_detailed: If True, the result is a `DetailedOutput`, and no experts are replayed.
+            is_teacher: If True, the pass stops before the head, and gives a `TeacherOutput`.
+            distillation: If given, the result is a `StudentOutput`. See `distillation.py`.
         """
         if whole_batch is not None:
             from deepspeed_rl.model.whole_batch import score_whole_batch
@@ -289,14 +325,30 @@ class Policy(ActionModel):
             return score_whole_batch(self, rows, whole_batch, device)
         actions = np.concatenate([row.tokens[row.action_mask] for row in rows])
         (temperature,) = {float(row.temperature) if row.temperature > 0 else 1.0 for row in rows}
+        if is_teacher:
+            return self._run_as_teacher(rows, temperature, device)
         options = (True, True, True) if is_detailed else (with_top1, with_entropy, False)
+        output_class: type[PolicyOutput | DetailedOutput | StudentOutput]
         output_class = DetailedOutput if is_detailed else PolicyOutput
+        if distillation:
+            output_class = StudentOutput
         if not self.spec.can_pack:
-            return output_class(self._score_padded(rows, actions, temperature, device, *options))
+            logits = self._compute_padded_logits(rows, device)
+            results = self._score_padded(logits, actions, temperature, device, *options)
+            if distillation:
+                divergences = distillation.compare_logits(logits, temperature, self._fp32_head)
+                results = torch.cat((results, divergences))
+            return output_class(results)
 
         packed = self._pack_rows(rows, device)
         is_replaying = self._prepare_router_replay(rows, packed)
-        results = self._score_packed(packed, actions, temperature, device, *options)
+        if distillation:
+            hidden = compute_hidden_states(self.model, packed.inputs)
+            results = distillation.compare_states(
+                self.head, hidden, packed.state_indices, actions, temperature
+            )
+        else:
+            results = self._score_packed(packed, actions, temperature, device, *options)
         if is_replaying:
             from deepspeed_rl.model.layers.router_replay import compute_router_statistics
 
@@ -305,6 +357,18 @@ class Policy(ActionModel):
             statistics = statistics.index_select(1, upload(packed.state_indices, device))
             results = torch.cat((results, statistics))
         return output_class(results)
+
+    def _run_as_teacher(
+        self, rows: Sequence[Row], temperature: float, device: torch.device
+    ) -> "TeacherOutput":
+        from deepspeed_rl.model.distillation import TeacherOutput
+
+        if not self.spec.can_pack:
+            return TeacherOutput.from_logits(self._compute_padded_logits(rows, device), temperature)
+        packed = self._pack_rows(rows, device)
+        self._prepare_router_replay(rows, packed)
+        hidden = compute_hidden_states(self.model, packed.inputs)
+        return TeacherOutput.from_states(self.head, hidden, packed.state_indices, temperature)
 
     def _score_packed(
         self,
@@ -325,9 +389,15 @@ class Policy(ActionModel):
         results = self.head(hidden, targets, temperature, with_top1, with_entropy, with_mean_logits)
         return results.index_select(1, upload(inverse, device))
 
+    def _compute_padded_logits(self, rows: Sequence[Row], device: torch.device) -> Tensor:
+        """Runs transformers' own forward, and returns [actions, vocab_size]."""
+        input_ids, state_indices = _pad_rows(rows, device)
+        logits = compute_plain_logits(self.model, input_ids)
+        return logits.flatten(0, 1).index_select(0, state_indices)
+
     def _score_padded(
         self,
-        rows: Sequence[Row],
+        logits: Tensor,
         actions: Ints,
         temperature: float,
         device: torch.device,
@@ -335,9 +405,6 @@ class Policy(ActionModel):
         with_entropy: bool,
         with_mean_logits: bool,
     ) -> Tensor:
-        input_ids, state_indices = _pad_rows(rows, device)
-        logits = compute_plain_logits(self.model, input_ids)
-        logits = logits.flatten(0, 1).index_select(0, state_indices)
         all_logprobs = (logits.float() / temperature).log_softmax(1)
         targets = upload(actions, device)
         logprobs = all_logprobs.gather(1, targets[:, None])[:, 0]

@@ -147,7 +147,7 @@ class Algorithm:
             advantages = advantages[rollouts.episode]
         advantages = advantages.detach().double()
         advantages = advantages.masked_fill(~self.find_actions_with_signal(rollouts), 0)
-        if self.settings.teacher_weight:
+        if self.settings.teacher_weight and self.settings.divergence is None:
             advantages = advantages + self.settings.teacher_weight * ADVANTAGES["teacher"](rollouts)
         if not advantages.isfinite().all():
             raise InputError(f"{title} gave a value that is not finite.")

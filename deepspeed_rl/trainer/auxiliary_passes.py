@@ -32,11 +32,13 @@ def run_auxiliary_models(
             reference_logprobs = forward_all_actions(reference, data)
 
     has_kl_reward = settings.kl_coef and settings.kl_in == "reward"
-    if models.teacher or has_kl_reward:
+    # A divergence is a term of the loss, so its teacher runs in the update.
+    teacher = models.teacher if settings.divergence is None else None
+    if teacher or has_kl_reward:
         old_logprobs = forward_all_actions(models.policy.engine, data, replays_experts=True)
         rollouts.old_logprobs = old_logprobs
-    if models.teacher:
-        teacher_logprobs = forward_all_actions(models.teacher, data)
+    if teacher:
+        teacher_logprobs = forward_all_actions(teacher, data, is_teacher=True)
         rollouts.teacher_logprobs = teacher_logprobs
         metrics["kl/teacher"] = collectives.all_reduce_mean(old_logprobs - teacher_logprobs)
     if has_kl_reward:
@@ -51,14 +53,20 @@ def run_auxiliary_models(
 
 @torch.no_grad()
 def forward_all_actions(
-    engine: ModelEngine, data: StepData, replays_experts: bool = False
+    engine: ModelEngine, data: StepData, replays_experts: bool = False, is_teacher: bool = False
 ) -> Tensor:
     """Returns a policy's log-probabilities or a critic's values: [actions], in float64.
 
     All ranks call it. They share the work, and each gets the results for its own actions.
     """
     all_actions = torch.ones(data.num_actions, dtype=torch.bool)
-    micro_batches = data.pack(all_actions, engine.spec, {}, replays_experts=replays_experts)
+    micro_batches = data.pack(
+        all_actions,
+        engine.spec,
+        {},
+        replays_experts=replays_experts,
+        reader="teacher" if is_teacher else "policy",
+    )
     outputs = []
     for batch in micro_batches:
         output = engine(batch.rows, data.device)

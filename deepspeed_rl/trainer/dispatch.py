@@ -38,6 +38,7 @@ class TrainSample(NamedTuple):
     origin_rank: int  # The rank that sampled it.
     first_action: int  # The index of its first action among that rank's actions.
     values: np.ndarray  # [actions, names]: its advantages, weights and so on.
+    teacher_row: Row | None = None  # What the teacher reads, if that is not `row`.
 
 
 class MicroBatch(NamedTuple):
@@ -69,7 +70,7 @@ def dispatch(
     token_budget = limits.micro_batch_tokens
 
     # 1. Split this rank's groups into chunks that each fit a micro-batch.
-    inputs = [sample.row.compute_prefix_keys() for sample in samples]
+    inputs = [_get_longer_row(sample).compute_prefix_keys() for sample in samples]
     groups = []
     for _, rows in itertools.groupby(range(len(samples)), lambda row: samples[row].group_index):
         groups.append(list(rows))
@@ -113,6 +114,13 @@ def dispatch(
             batch_samples += received[number]
         micro_batches.append(_collate(batch_samples, names, limits.device))
     return micro_batches
+
+
+def _get_longer_row(sample: TrainSample) -> Row:
+    """A micro-batch must fit the token budget in the teacher's pass too."""
+    if sample.teacher_row and len(sample.teacher_row.tokens) > len(sample.row.tokens):
+        return sample.teacher_row
+    return sample.row
 
 
 def _choose_max_rows(

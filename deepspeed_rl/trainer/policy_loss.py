@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,10 +15,11 @@ from deepspeed_rl.model.policy import PolicyOutput
 from deepspeed_rl.monitoring.logs import Metrics
 from deepspeed_rl.trainer.algorithm import Algorithm, MiniBatch
 from deepspeed_rl.trainer.dispatch import MicroBatch
-from deepspeed_rl.trainer.learner import Learner
+from deepspeed_rl.trainer.learner import Learner, ModelEngine
 from deepspeed_rl.trainer.step_data import StepData
 
 if TYPE_CHECKING:
+    from deepspeed_rl.trainer.divergence_loss import DivergenceLoss
     from deepspeed_rl.trainer.expert_load import ExpertLoad
 
 # The metrics that are means over actions, in the order of their rows in `PolicyLoss._sums`.
@@ -46,6 +48,7 @@ class PolicyLoss:
         advantages: Tensor,
         reference_logprobs: Tensor | None,
         old_logprobs: Tensor | None,
+        teacher: ModelEngine | None = None,
     ) -> None:
         """Each tensor has one value for each of this rank's actions."""
         self.finished_updates = 0
@@ -62,8 +65,18 @@ class PolicyLoss:
         self._values["sampled_logprobs"] = data.sampled_logprobs
         self._values["is_current"] = data.is_current
 
+        self._metric_names: tuple[str, ...] = MEAN_METRICS
+        self._divergence: DivergenceLoss | None = None
+        if teacher and algorithm.settings.divergence is not None:
+            from deepspeed_rl.trainer import divergence_loss
+
+            self._divergence = divergence_loss.DivergenceLoss(teacher, algorithm.settings)
+            self._metric_names += self._divergence.METRICS
+
         # Each row holds a total and a count: the loss's first, and then each mean metric's.
-        self._sums = torch.zeros(1 + len(MEAN_METRICS), 2, dtype=torch.float64, device=data.device)
+        self._sums = torch.zeros(
+            1 + len(self._metric_names), 2, dtype=torch.float64, device=data.device
+        )
         self._reported_sums: Tensor | int = 0
 
         self._expert_load: ExpertLoad | None = None
@@ -78,7 +91,12 @@ class PolicyLoss:
         values = self._values | mini_batch.values
         spec = self._policy.model_spec
         return self._data.pack(
-            mini_batch.mask, spec, values, needs_current=is_first, replays_experts=True
+            mini_batch.mask,
+            spec,
+            values,
+            needs_current=is_first,
+            replays_experts=True,
+            reader="both" if self._divergence else "policy",
         )
 
     @torch.no_grad()
@@ -94,19 +112,42 @@ class PolicyLoss:
 
     def compute(self, batch: MicroBatch) -> Tensor:
         """Returns the micro-batch's part of its update's loss, as a scalar."""
-        actions, output = self._forward(batch)
-        loss = self._algorithm.compute_loss(actions, output, batch)
+        if self._divergence:
+            output, divergence_loss = self._distill(self._divergence, batch)
+            actions = self._build_actions(batch, output)
+            loss = self._algorithm.compute_loss(actions, output, batch) + divergence_loss
+        else:
+            actions, output = self._forward(batch)
+            loss = self._algorithm.compute_loss(actions, output, batch)
         self._sums[0, 0] += loss.detach()
         self._accumulate_metrics(actions, output, batch)
         return loss
 
     def _forward(self, batch: MicroBatch) -> tuple[losses.Actions, PolicyOutput]:
         """Runs the policy, and returns all that a loss function reads."""
-        expert_shares = self._expert_load.shares if self._expert_load else None
-        output = self._policy.engine(batch.rows, self._data.device, expert_shares)
+        output = self._policy.engine(batch.rows, self._data.device, self._expert_shares)
+        return self._build_actions(batch, output), output
+
+    def _distill(
+        self, divergence: "DivergenceLoss", batch: MicroBatch
+    ) -> tuple[PolicyOutput, Tensor]:
+        """Runs the teacher and the policy. Returns the latter's output and the teacher's term."""
+        engine = self._policy.engine
+        output = divergence.forward(engine, batch, self._data.device, self._expert_shares)
+        if batch.samples:
+            sums = self._sums[1 + len(MEAN_METRICS) :]
+            sums[:, 0] += divergence.sum_metrics(output)
+            sums[:, 1] += len(batch.row_of_action)
+        return output.policy, divergence.compute(output, batch)
+
+    @property
+    def _expert_shares(self) -> Sequence[Tensor] | None:
+        return self._expert_load.shares if self._expert_load else None
+
+    def _build_actions(self, batch: MicroBatch, output: PolicyOutput) -> losses.Actions:
         if self.finished_updates == 0:
             batch.values["old_logprobs"] = output.logprobs.detach()
-        return self._algorithm.build_actions(batch, output), output
+        return self._algorithm.build_actions(batch, output)
 
     @torch.no_grad()
     def measure_without_update(self) -> None:
@@ -136,7 +177,7 @@ class PolicyLoss:
         is_real = torch.full_like(gap, bool(batch.samples))
         masks = torch.stack([has_gap] + [is_real] * (len(MEAN_METRICS) - 1))
         totals = torch.where(masks > 0, values, 0).sum(1)
-        self._sums[1:] += torch.stack((totals, masks.sum(1)), dim=1)
+        self._sums[1 : 1 + len(MEAN_METRICS)] += torch.stack((totals, masks.sum(1)), dim=1)
 
     def check_gap(self, limit: float) -> None:
         """Stops the run if the sampler and the trainer have disagreed so far. All ranks call it."""
@@ -171,7 +212,7 @@ class PolicyLoss:
         dist.all_reduce(local_sums)
         sums = local_sums.tolist()
         metrics = {"loss": sums[0][0] / num_updates}
-        for name, (total, count) in zip(MEAN_METRICS, sums[1:], strict=True):
+        for name, (total, count) in zip(self._metric_names, sums[1:], strict=True):
             metrics[name] = total / count if count else math.nan
         if "reference_logprobs" not in self._values:
             del metrics["kl"]

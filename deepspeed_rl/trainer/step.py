@@ -102,7 +102,8 @@ class Step(BaseStep):
             advantages = whiten(advantages, has_signal, collectives.all_reduce_sum)
         data.record_advantages(advantages)
 
-        has_advantage = loss_mask & (advantages != 0)
+        # A divergence teaches something at every action, whatever its advantage.
+        has_advantage = loss_mask & (advantages != 0) if settings.divergence is None else loss_mask
         metrics["groups/no_signal"] = 1 - data.count_groups_with(has_advantage) / data.total_groups
         needs_forward = has_advantage if algorithm.skips_zero_advantage else loss_mask
         inputs = LossInputs(
@@ -127,6 +128,7 @@ class Step(BaseStep):
             inputs.advantages,
             inputs.reference_logprobs,
             inputs.old_logprobs,
+            self.models.teacher,
         )
         if data.version < settings.critic.warmup_steps:
             # Only the critic learns in its warm-up, so the policy is only measured.

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -37,6 +38,8 @@ class StepData:
         num_actions: The number of actions on this rank.
         sampled_logprobs: [actions], as the sampler reported them.
         is_current: [actions], True where the action was sampled by this version.
+        teacher_rows: What a teacher reads in place of a sequence, by the sequence's index. Such a
+            row has a prompt of its own, and the sequence's actions and temperature.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class StepData:
         self.version = version
         self.device = limits.device
         self._limits = limits
+        self.teacher_rows: dict[int, Row] = {}
 
         # Episodes are numbered through the whole step, so mini-batches do not depend on the ranks.
         local_sizes = [(group_index, len(episodes)) for group_index, episodes in groups.items()]
@@ -195,6 +199,7 @@ class StepData:
         values: Mapping[str, Tensor],
         needs_current: bool = False,
         replays_experts: bool = False,
+        reader: Literal["policy", "teacher", "both"] = "policy",
     ) -> list[MicroBatch]:
         """Packs all ranks' sequences into micro-batches, and returns this rank's share of those.
 
@@ -206,6 +211,8 @@ class StepData:
                 where there is any, so that `logprob_gap` can be measured.
             replays_experts: If True, the rows carry the experts that the sampler chose. That makes
                 sense only for the policy.
+            reader: For "teacher", `teacher_rows` replace the sequences. For "both", they travel
+                beside them.
         """
         indices = self._find_sequences_with(action_mask)
         if needs_current:
@@ -224,7 +231,12 @@ class StepData:
             end = self._offsets[index + 1]
             row = build_row(self.sequences[index], routers)
             group_index = self._group_of_sequence[index]
-            samples.append(TrainSample(row, group_index, rank, start, table[start:end]))
+            teacher_row = self.teacher_rows.get(index) if reader == "both" else None
+            if reader == "teacher":
+                row = self.teacher_rows.get(index, row)
+            samples.append(
+                TrainSample(row, group_index, rank, start, table[start:end], teacher_row)
+            )
         return dispatch(samples, list(values), self._limits, is_padded=not spec.can_pack)
 
     def _find_sequences_with(self, action_mask: Tensor) -> list[int]:

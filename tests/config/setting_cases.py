@@ -281,6 +281,7 @@ CASES = {
     "rl.algorithm.reference": Case("other_model", KL),
     "rl.algorithm.teacher": Case("model", algorithm(teacher="other_model", teacher_weight=1.0)),
     "rl.algorithm.teacher_weight": Case(2.0, algorithm(teacher="other_model", teacher_weight=1.0)),
+    "rl.algorithm.divergence": Case(0.5, algorithm(teacher="other_model", teacher_weight=1.0)),
     "rl.algorithm.critic.model": Case("other_model", PPO),
     "rl.algorithm.critic.optimizer": Case(SGD, PPO),
     "rl.algorithm.critic.scheduler": Case(STEP_LR, TRAINED_CRITIC),

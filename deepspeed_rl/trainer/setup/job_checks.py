@@ -110,7 +110,11 @@ def check_teacher_and_critic(
         path = config.model_path(name)
         other_limits = ModelLimits.from_config(load_config(path), None)
         difference = _find_token_difference(tokenizer, load_tokenizer(path))
-        if not difference and other_limits.vocab_size < limits.vocab_size:
+        needed_ids = limits.vocab_size
+        if key == "teacher" and config.rl.algorithm.divergence is not None:
+            # The divergence leaves out the padding of the larger head.
+            needed_ids = min(needed_ids, len(tokenizer))
+        if not difference and other_limits.vocab_size < needed_ids:
             difference = f"it has only {other_limits.vocab_size} ids"
         if difference:
             raise InputError(

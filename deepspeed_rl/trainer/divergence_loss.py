@@ -1,0 +1,62 @@
+"""Distillation on logits: the term of the loss that compares the policy with its teacher."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deepspeed_rl.config.algorithm import AlgorithmSettings
+from deepspeed_rl.model.distillation import Distillation
+from deepspeed_rl.model.policy import Row, StudentOutput
+from deepspeed_rl.trainer.dispatch import MicroBatch
+from deepspeed_rl.trainer.learner import ModelEngine
+
+
+class DivergenceLoss:
+    """Runs the teacher on each micro-batch just before the policy, so nothing of it is stored."""
+
+    # These are means over actions.
+    METRICS = ("divergence", "kl/teacher")
+
+    def __init__(self, teacher: ModelEngine, settings: AlgorithmSettings) -> None:
+        beta = settings.divergence_beta
+        assert beta is not None
+        self._teacher = teacher
+        self._beta = beta
+        self._weight = settings.teacher_weight or 1.0
+        has_other_terms = settings.kl_coef or settings.entropy_coef
+        self._is_only_loss = settings.advantage == "teacher" and not has_other_terms
+
+    def forward(
+        self,
+        policy: ModelEngine,
+        batch: MicroBatch,
+        device: torch.device,
+        expert_loads: Sequence[Tensor] | None = None,
+    ) -> StudentOutput:
+        """Runs both models on a micro-batch. All ranks call it."""
+        rows = [sample.teacher_row or sample.row for sample in batch.samples] or batch.rows
+        teacher_rows = [self._adapt_row(row) for row in rows]
+        with torch.no_grad():
+            teacher_output = self._teacher(teacher_rows, device, is_teacher=True)
+        distillation = Distillation(teacher_output, self._beta, self._is_only_loss)
+        return policy(batch.rows, device, expert_loads, distillation=distillation)
+
+    def compute(self, output: StudentOutput, batch: MicroBatch) -> Tensor:
+        """Returns the micro-batch's part of the term, as a scalar.
+
+        It has no importance weight, since it does not depend on which token was sampled.
+        """
+        return self._weight * (batch.values["weights"] * output.divergence).sum()
+
+    def sum_metrics(self, output: StudentOutput) -> Tensor:
+        """Returns each of `METRICS`, summed over the actions."""
+        return torch.stack((output.divergence.detach(), output.reverse_kl)).sum(1)
+
+    def _adapt_row(self, row: Row) -> Row:
+        """The teacher chooses its own experts, and reads an id that it lacks as its last one.
+
+        Such an id is padding of the policy's head, which no text has and a trained model avoids.
+        """
+        tokens = row.tokens.clip(max=self._teacher.spec.vocab_size - 1)
+        return row._replace(tokens=tokens, routed_experts=None)
