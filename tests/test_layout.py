@@ -57,7 +57,7 @@ ORDER = [
 OPTIONAL_FEATURES = re.compile(
     r"multimodal|image|supervised|pair|moe|expert|router|ssm|delta|state_slots|mla|latent"
     r"|tensor_parallel|sharded_loading|sandbox|integrations"
-    r"|divergence|distillation"
+    r"|divergence|distillation|gdpo|ranking"
 )
 # kernels/ is a link, which rglob does not follow in every version of Python.
 PATHS = {*PACKAGE.rglob("*.py"), *PACKAGE.glob("kernels/*.py")}

@@ -35,7 +35,7 @@ class Rollouts:
     """The input of an advantage estimator: whole groups, in float64 on the CPU.
 
     Actions are concatenated episode after episode, in the order in which they were sampled.
-    A user's estimator gets all groups of the step. A built-in one gets the groups of one rank.
+    GDPO and a user's estimator get all groups of the step. The others get those of one rank.
 
     Attributes:
         settings: The whole `rl.algorithm` section.
@@ -48,8 +48,10 @@ class Rollouts:
         teacher_logprobs: [actions], from the teacher.
         values: [actions], from the critic.
         failed: [episodes]. True where the workflow or the grading failed. None means nowhere.
+        standardized_rewards: [episodes]. GDPO's weighted sum of the rewards, each of which is
+            standardized within its group.
 
-    The log-probabilities and the values are None unless the settings need them.
+    The last, the log-probabilities and the values are None unless the settings need them.
     """
 
     settings: AdvantageSettings
@@ -62,6 +64,7 @@ class Rollouts:
     teacher_logprobs: Tensor | None = None
     values: Tensor | None = None
     failed: Tensor | None = None
+    standardized_rewards: Tensor | None = None
 
 
 def lower_failed_rewards(rollouts: Rollouts) -> None:
@@ -105,6 +108,17 @@ def leave_one_out_advantages(rollouts: Rollouts) -> Tensor:
     return _group_advantages(rollouts, lambda rewards: len(rewards) / (len(rewards) - 1))
 
 
+def decoupled_advantages(rollouts: Rollouts) -> Tensor:
+    """GDPO: the sum of the standardized rewards, divided by its deviation over the whole step."""
+    sums = rollouts.standardized_rewards
+    assert sums is not None
+    if not sums.any():
+        return sums
+    # The mean is 0, as in each group. Subtracting its rounding error would leave no advantage at 0.
+    std = sums[~rollouts.rewards.isnan()].std()
+    return sums / (std + rollouts.settings.std_epsilon)
+
+
 def discounted_returns(rollouts: Rollouts) -> Tensor:
     """REINFORCE: the discounted reward from each action to the end of its episode."""
     return discounted_sums(rollouts.action_rewards, rollouts.episode, rollouts.settings.gamma)
@@ -140,6 +154,7 @@ GROUP_ADVANTAGES: dict[str, Callable[[Rollouts], Tensor]] = {
     "standardized": standardized_advantages,
     "centered": centered_advantages,
     "leave_one_out": leave_one_out_advantages,
+    "decoupled": decoupled_advantages,
 }
 
 # The keys are the values of `rl.algorithm.advantage`.

@@ -22,6 +22,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"loss": "sequence_clip", "clip_low": 3e-4, "clip_high": 4e-4, "average": "sequence"},
     "cispo": {"loss": "cispo"},
     "rloo": {"advantage": "leave_one_out"},
+    "gdpo": {"advantage": "decoupled", "std_epsilon": 1e-4},
     "reinforce_pp": {"advantage": "return", "whiten": True},
     "ppo": {"advantage": "gae"},
     "sft": {"advantage": "one", "loss": "likelihood"},
@@ -254,6 +255,9 @@ class AlgorithmSettings:
     def _loss_types(self) -> list[str]:
         return [self.loss_type] if isinstance(self.loss_type, str) else list(self.loss_type)
 
+    def resolve_overlong_buffer(self, max_new_tokens: int) -> int:
+        return self.overlong_buffer or max(1, max_new_tokens // 5)
+
     def check(
         self, group_size: int, is_greedy: bool, max_new_tokens: int, can_be_stale: bool
     ) -> None:
@@ -414,6 +418,10 @@ class AlgorithmSettings:
         uses_turn_credit = self.advantage in GROUP_ADVANTAGES or self._has_custom_advantage
         if self.turn_credit != "sum" and not uses_turn_credit:
             return "turn_credit has no effect on this advantage"
+        if self.advantage == "decoupled" and self.turn_credit != "sum":
+            return 'turn_credit must be "sum" in GDPO, whose rewards score whole episodes'
+        if self.advantage == "decoupled" and self.kl_coef and self.kl_in == "reward":
+            return 'kl_in must be "loss" in GDPO, which would standardize away the size of the KL'
         return None
 
     def _find_loss_conflict(self, can_be_stale: bool) -> str | None:

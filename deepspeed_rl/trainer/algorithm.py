@@ -21,7 +21,7 @@ from deepspeed_rl.plugins import load_object
 from deepspeed_rl.trainer.dispatch import BatchLimits, MicroBatch
 from deepspeed_rl.trainer.learner import ModelEngine, UseReference
 from deepspeed_rl.trainer.step_data import StepData
-from deepspeed_rl.types import Group
+from deepspeed_rl.types import Group, episode_reward
 
 if TYPE_CHECKING:
     from deepspeed_rl.trainer.setup.models import Models
@@ -96,9 +96,32 @@ class Algorithm:
     def _loss_needs_advantage(self) -> bool:
         return self.settings.loss in LOSSES_THAT_NEED_ADVANTAGE
 
+    @property
+    def _standardizes_each_reward(self) -> bool:
+        return self.settings.advantage == "decoupled"
+
+    def has_signal(self, group: Group) -> bool:
+        """True if the group's rewards, before any penalty, rank one episode above another.
+
+        Whatever selects groups by their signal asks this, since GDPO does not go by the rewards'
+        sums. It is no collective.
+        """
+        if self._standardizes_each_reward:
+            from deepspeed_rl.trainer.gdpo import has_decoupled_signal
+
+            return has_decoupled_signal(group, self.settings.std_epsilon)
+        return len({episode_reward(episode) for episode in group.episodes} - {None}) > 1
+
     def begin_step(self, groups: Mapping[int, Group], data: StepData) -> Rollouts:
         """Returns the rewards of this rank's groups, as the advantage function reads them."""
-        return data.build_rollouts(self.settings, self.max_new_tokens)
+        rollouts = data.build_rollouts(self.settings, self.max_new_tokens)
+        if self.settings.advantage == "decoupled":
+            from deepspeed_rl.trainer.gdpo import compute_standardized_rewards
+
+            rollouts.standardized_rewards = compute_standardized_rewards(
+                groups.values(), self.settings, self.max_new_tokens
+            )
+        return rollouts
 
     def subtract_kl(self, rollouts: Rollouts, penalty: Tensor) -> Metrics:
         """Lowers the rewards, in place, by the KL estimates in `penalty`, which is [actions]."""
@@ -125,9 +148,9 @@ class Algorithm:
             rollouts: This rank's groups.
             all_gather: Returns all ranks' rollouts, and a mask of this rank's actions in them.
         """
-        if self.settings.advantage in ADVANTAGES:
+        if self.settings.advantage in ADVANTAGES and not self._standardizes_each_reward:
             return self._call_advantage_function(rollouts)
-        # A user's function may compare groups with each other, so it gets those of all ranks.
+        # GDPO compares groups with each other, as a user's function may, so it gets all ranks'.
         all_rollouts, is_local = all_gather(rollouts)
         return self._call_advantage_function(all_rollouts)[is_local]
 

@@ -48,12 +48,14 @@ class GroupSummary(NamedTuple):
     error_message: str | None
     distinct_rewards: int
     is_unusable: bool
+    has_signal: bool
 
 
-def summarize_group(group: Group) -> GroupSummary:
+def summarize_group(group: Group, algorithm: Algorithm) -> GroupSummary:
     rewards = {episode_reward(episode) for episode in group.episodes} - {None}
     status = group.status
-    return GroupSummary(status.ok, status.message, len(rewards), status.is_unusable)
+    has_signal = algorithm.has_signal(group)
+    return GroupSummary(status.ok, status.message, len(rewards), status.is_unusable, has_signal)
 
 
 class RolloutCollector:
@@ -125,12 +127,13 @@ class RolloutCollector:
 
                 # All ranks see all summaries, so they make the same decisions.
                 summaries = [
-                    (index, summarize_group(group)) for index, group in local_groups.items()
+                    (index, summarize_group(group, self._algorithm))
+                    for index, group in local_groups.items()
                 ]
                 for index, summary in sorted(collectives.all_gather_objects(summaries)):
                     self._check_failures(summary, pending[index].source_index)
                     self._check_rewards(summary, self._sources[pending[index].source_index])
-                    is_filtered = summary.ok and summary.distinct_rewards < 2 and filter_budget > 0
+                    is_filtered = summary.ok and not summary.has_signal and filter_budget > 0
                     if is_filtered:
                         filter_budget -= 1
                     if summary.ok and not is_filtered:

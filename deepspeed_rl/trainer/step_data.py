@@ -21,7 +21,7 @@ from deepspeed_rl.trainer.dispatch import BatchLimits, MicroBatch, TrainSample, 
 from deepspeed_rl.types import Experience, episode_reward
 
 # The tensors of `Rollouts` that have one value for each episode. The rest have one for each action.
-_PER_EPISODE_FIELDS = ("rewards", "groups", "failed")
+_PER_EPISODE_FIELDS = ("rewards", "groups", "failed", "standardized_rewards")
 
 
 class StepData:
@@ -89,7 +89,7 @@ class StepData:
 
     def build_rollouts(self, settings: AlgorithmSettings, max_new_tokens: int) -> Rollouts:
         """Returns the rewards, with the overlong penalty, as an advantage function reads them."""
-        overlong_buffer = settings.overlong_buffer or max(1, max_new_tokens // 5)
+        overlong_buffer = settings.resolve_overlong_buffer(max_new_tokens)
         episode_rewards: list[float] = []
         turn_indices: list[int] = []
         turn_lengths: list[int] = []

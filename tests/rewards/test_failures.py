@@ -112,6 +112,7 @@ def assert_failures_rank_last(run, num_faults):
                 {"name": "reinforce_pp", "gamma": 0.9},
                 {"advantage": f"{faulty_rewards.__file__}:favors_the_short"},
                 {"name": "ppo", "overlong_penalty": 5, "overlong_buffer": 30},
+                {"name": "gdpo", "overlong_penalty": 5, "overlong_buffer": 30},
             ]
         )
     ),
@@ -132,7 +133,8 @@ def test_nor_does_a_hang_or_a_dead_worker(config, chat_model, judge):
 
 
 @pytest.mark.parametrize("turn_credit", ["sum", "return_to_go"])
-@pytest.mark.parametrize("name", advantages.ADVANTAGES)
+# GDPO reads the single rewards, so tests/trainer/test_gdpo.py has its cases.
+@pytest.mark.parametrize("name", [name for name in advantages.ADVANTAGES if name != "decoupled"])
 def test_nor_do_penalties_turns_a_critic_or_a_teacher(name, turn_credit):
     settings = SimpleNamespace(std_epsilon=1e-4, turn_credit=turn_credit, gamma=0.9, lam=0.8)
     for seed in range(20):

@@ -103,17 +103,19 @@ def refuse_idle_settings(
 def _find_replaced_preset(config: Config) -> dict[str, str]:
     """Finds an algorithm's name whose switches the config has replaced with another algorithm's."""
     algorithm = config.rl.algorithm
-    written = {key for key in PRESET_KEYS if f"rl.algorithm.{key}" in config.written_keys}
+    # An epsilon does not make an algorithm what it is.
+    switches = [key for key in PRESET_KEYS if key != "std_epsilon"]
+    written = {key for key in switches if f"rl.algorithm.{key}" in config.written_keys}
 
     def has_values_of(name: str, key: str) -> bool:
         return getattr(algorithm, key) == get_preset_value(name, key)
 
-    replaced = [key for key in PRESET_KEYS if not has_values_of(algorithm.name, key)]
-    own_keys = PRESETS[algorithm.name].keys()
+    replaced = [key for key in switches if not has_values_of(algorithm.name, key)]
+    own_keys = PRESETS[algorithm.name].keys() & switches
     # A user's function may well be a variant of the algorithm that is named.
     has_function = ":" in algorithm.advantage + algorithm.loss
     is_replaced = bool(own_keys) and own_keys <= set(replaced) and not has_function
-    if replaced and len(written) == len(PRESET_KEYS):
+    if replaced and len(written) == len(switches):
         # Earlier releases have written every switch into a run's config.json.
         is_replaced |= any(all(has_values_of(name, key) for key in written) for name in PRESETS)
     if not is_replaced or "rl.algorithm.name" not in config.written_keys:
@@ -130,7 +132,7 @@ def _find_in_algorithm(rl: Settings, run: RunFeatures) -> Iterator[IdleKeys]:
     block = "rl.algorithm"
     algorithm = rl.algorithm
     advantage = algorithm.advantage
-    if advantage in ADVANTAGES and advantage != "standardized":
+    if advantage in ADVANTAGES and advantage not in ("standardized", "decoupled"):
         yield IdleKeys(block, "std_epsilon", f'on the advantage "{advantage}"')
     if advantage == "one":
         yield IdleKeys(block, "gamma kl_in overlong_penalty", 'on the advantage "one"')

@@ -43,6 +43,10 @@ class GRPOAlgorithm(OnlineAlgorithm):
     def _normalizes_first(self) -> bool:
         return self._args.multi_objective_aggregation == "normalize_then_sum"
 
+    @property
+    def _standardizes_each_reward(self) -> bool:
+        return self.settings.advantage in ("decoupled", "trl:normalize_then_sum")
+
     def _estimate_advantages(self, rollouts: Rollouts) -> Tensor:
         rewards = rollouts.rewards
         if self._normalizes_first:

@@ -174,6 +174,7 @@ class OnlineAlgorithm(Algorithm):
             )
 
     def _read_samples(self, groups: Mapping[int, Group], data: StepData) -> None:
+        self._groups = groups
         self._data = data
         self._samples: Samples = all_gather_samples(groups, self._pad_token_id)
         self._is_in_loss = ~(self._samples.is_truncated & self.settings.mask_truncated)
@@ -181,7 +182,7 @@ class OnlineAlgorithm(Algorithm):
         self._episode_of_action = data.number_actions()
 
     def _build_rollouts(self) -> Rollouts:
-        return self._data.build_rollouts(self.settings, self.max_new_tokens)
+        return super().begin_step(self._groups, self._data)
 
     def _all_gather(self, values: Tensor) -> Tensor:
         """Returns [episodes] of the whole step, given the values of this rank's episodes."""
