@@ -573,6 +573,7 @@ def test_a_first_gap_far_beyond_rounding_stops_the_run_before_the_weights_change
         return token_logprobs - 0.25, entropy, lse
 
     monkeypatch.setattr(logprobs, "forward_torch", lower_logprobs)
+    config["rl"]["fast_paths"] = {"logprobs": False}
     model = plain_grpo.load(config["rl"]["model"])
     message = r"differ from the trainer's by 0.25 a token.*rl.max_logprob_gap from 0.05"
     with pytest.raises(InputError, match=message):
