@@ -12,6 +12,7 @@ class StalenessManager:
         admitted: The number of groups that have been allowed to start.
         dropped: The number of those that have failed or been filtered out, less the groups that
             short steps have lacked.
+        num_taken: The number of groups that steps have waited for.
     """
 
     def __init__(self, groups_per_step: int, max_staleness: int, steps: int) -> None:
@@ -20,7 +21,7 @@ class StalenessManager:
         self.steps = steps
         self.admitted = 0
         self.dropped = 0
-        self._num_taken = 0
+        self.num_taken = 0
 
     def admit(self, version: int) -> range:
         """Returns the groups that may start at this version. None starts early beyond `steps`."""
@@ -32,10 +33,10 @@ class StalenessManager:
 
     def take_oldest(self, count: int) -> range:
         """Takes the next groups to wait for. Each must then be trained on, or dropped."""
-        first = self._num_taken
-        self._num_taken += count
-        assert self._num_taken <= self.admitted
-        return range(first, self._num_taken)
+        first = self.num_taken
+        self.num_taken += count
+        assert self.num_taken <= self.admitted
+        return range(first, self.num_taken)
 
     def drop(self) -> None:
         """Counts a group that has failed or been filtered out, so that another may start."""
@@ -49,4 +50,4 @@ class StalenessManager:
         """Resumes from a checkpoint. The groups that were still running are admitted again."""
         self.admitted = num_taken
         self.dropped = dropped
-        self._num_taken = num_taken
+        self.num_taken = num_taken

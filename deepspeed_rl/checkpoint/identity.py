@@ -32,7 +32,7 @@ WITHOUT_TIMESTAMPS = " without timestamps"
 # A checkpoint means nothing if one of these changes. All other keys may change when a run resumes.
 FIXED = re.compile(
     r"""
-    rl\.algorithm\b.*
+    rl\.algorithm(?!\.oversampling)\b.*
     | rl\.lora(?!\.merge|\.adapter|\.options\.lora_dropout)\b.*
     | rl\.(seed|prompts_per_step|images|train_tower|quantization|sources)
     | rl\.(sources\.\d+\.)?(name|weight|env|env\.id|workflow|data\.shuffle|data\.stream)

@@ -164,6 +164,12 @@ class AlgorithmSettings:
         ge=1,
         le=MAX_VALUE,
     )
+    oversampling: bool | None = setting(
+        None,
+        "If true, dynamic sampling starts more groups than a step needs, and aborts those that "
+        "are left over. If false, it replaces groups in waves. Null means true on a GPU where "
+        "that is faster by estimate, unless the user's rollout code has a state.",
+    )
     overlong_penalty: float = setting(
         0.0, "A response of `max_new_tokens` tokens loses this much reward.", ge=0, le=MAX_VALUE
     )

@@ -47,13 +47,23 @@ class RowStream:
         self._rewind(None)
         self.first = self._table
         self.overlong: set[int] = set()
+        self._kept_tasks: dict[int, Task | None] | None = None
+
+    def keep_tasks_from(self, first_index: int) -> None:
+        """Keeps each task from this index on, so that it can come again without a new reading."""
+        kept = self._kept_tasks or {}
+        self._kept_tasks = {index: task for index, task in kept.items() if index >= first_index}
 
     def get_task(self, index: int) -> Task | None:
         """Returns None if the prompt is too long."""
+        if self._kept_tasks and index in self._kept_tasks:
+            return self._kept_tasks[index]
         table, index_in_table, index_in_data = self.locate(index)
         task = table.get(index_in_table)
         if task is None:
             self.overlong.add(index_in_data)
+        if self._kept_tasks is not None:
+            self._kept_tasks[index] = task
         return task
 
     def locate(self, index: int) -> tuple[TaskTable, int, int]:

@@ -188,6 +188,13 @@ class EngineServer:
         for finished in self.engine.drain():
             self._send_outputs(finished)
 
+    def close_cancelled_requests(self) -> None:
+        """Closes them without serving, so that the next flip does not resume them."""
+        for server in self._servers:
+            for completion, future in list(server._unfinished.items()):
+                if future.cancelled():
+                    server._close_request(completion)
+
     @contextmanager
     def _wake_engine(self) -> Iterator[None]:
         with self.engine.awake():

@@ -1,6 +1,8 @@
 """The batch source of reinforcement learning: each step gets the oldest groups that were sampled.
 
 With `rl.max_staleness`, later groups start early. They pause for the update, and then decode on.
+With oversampling, extra groups start before they are admitted. A step looks at the same groups as
+without them, and aborts those that it has not come to.
 """
 
 import functools
@@ -8,7 +10,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from deepspeed_rl.buffer.staleness import StalenessManager
 from deepspeed_rl.checkpoint.saved_groups import SavedCalls
@@ -36,6 +38,9 @@ from deepspeed_rl.trainer.lost_tasks import LostTasks
 from deepspeed_rl.trainer.rollout_worker import PendingGroup, RolloutWorker
 from deepspeed_rl.types import Group, Result, Status, episode_reward
 from deepspeed_rl.workflows.sources import Source
+
+if TYPE_CHECKING:
+    from deepspeed_rl.trainer.oversampling import Oversampler
 
 # Training stops after this many groups in a row without a reward, or two steps' worth.
 MIN_UNSCORED_GROUPS = 20
@@ -73,6 +78,7 @@ class RolloutCollector:
         worker: RolloutWorker,
         heartbeat: Heartbeat,
         algorithm: Algorithm,
+        oversampler: "Oversampler | None" = None,
     ) -> None:
         self.engine = worker.server.engine
         self._rl = rl
@@ -82,6 +88,7 @@ class RolloutCollector:
         self._heartbeat = heartbeat
         self._tasks = TaskStream(sources, rl.seed, rl.prompts_per_step)
         self._staleness = StalenessManager(rl.prompts_per_step, rl.max_staleness, rl.steps)
+        self._oversampler = oversampler
 
         # The groups that no step has used yet, by number. None is ever evicted.
         self._pending: dict[int, PendingGroup] = {}
@@ -116,9 +123,7 @@ class RolloutCollector:
         num_groups = self._size_next_batch()
         with self._worker.awake():
             while num_accepted < num_groups:
-                for number in self._staleness.admit(self.engine.version):
-                    self._start_group(number)
-                oldest = self._staleness.take_oldest(num_groups - num_accepted)
+                oldest = self._start_and_take(num_groups - num_accepted, filter_budget)
                 pending = [self._pending[number] for number in oldest]
                 local_groups = {
                     index: self._fail_if_ungraded(group)
@@ -134,6 +139,8 @@ class RolloutCollector:
                     self._check_failures(summary, pending[index].source_index)
                     self._check_rewards(summary, self._sources[pending[index].source_index])
                     is_filtered = summary.ok and not summary.has_signal and filter_budget > 0
+                    if self._oversampler:
+                        self._oversampler.record_group(summary.ok and summary.has_signal)
                     if is_filtered:
                         filter_budget -= 1
                     if summary.ok and not is_filtered:
@@ -144,12 +151,15 @@ class RolloutCollector:
                         if index in local_groups:
                             dropped.append(local_groups[index])
                         self._staleness.drop()
+            num_aborted = self._abort_extra_groups()
         self._release_groups_before(oldest.stop)
 
         rank_stats = collectives.all_gather_objects([self.engine.stats - stats_before])
         metrics = compute_step_metrics(
             list(groups.values()), dropped, self._sources, self.engine.version
         )
+        if self._oversampler:
+            metrics["tasks/aborted"] = num_aborted
         metrics["time/flip"] = self._worker.flip_seconds
         metrics["rollout/decode_steps"] = max(stats["decode_steps"] for stats in rank_stats)
         metrics["rollout/prefill_tokens"] = sum(stats["prefill_tokens"] for stats in rank_stats)
@@ -181,6 +191,45 @@ class RolloutCollector:
         num_groups = min(size, epoch_rows - first_row)
         self._staleness.shorten_step(size - num_groups)
         return num_groups
+
+    def _start_and_take(self, num_needed: int, filter_budget: int) -> range:
+        """Starts the groups that are due, and returns the numbers of the next ones to look at."""
+        staleness = self._staleness
+        staleness.admit(self.engine.version)
+        num_started = sum(self._tasks.position.taken)
+        num_unexamined = num_started - staleness.num_taken
+        if num_unexamined and not self._rl.max_staleness:
+            # A group that joined the extra ones now would do so at a moment that depends on
+            # timing, and other batches round differently.
+            return staleness.take_oldest(min(num_needed, num_unexamined))
+
+        end = staleness.admitted
+        if self._oversampler:
+            count = self._oversampler.count_groups(num_needed, filter_budget)
+            end = max(end, staleness.num_taken + count)
+        for number in range(num_started, end):
+            self._start_group(number)
+        return staleness.take_oldest(num_needed)
+
+    def _abort_extra_groups(self) -> int:
+        """Forgets the groups that were never admitted, and returns their number.
+
+        Their tasks are drawn again, with the same numbers and seeds.
+        """
+        numbers = range(self._staleness.admitted, sum(self._tasks.position.taken))
+        if not numbers:
+            return 0
+        assert self._oversampler
+        extra_groups = [self._pending[number] for number in numbers]
+        if not self._oversampler.can_interrupt:
+            self._worker.wait_for(extra_groups)
+        self._tasks.position = self._positions[numbers.start]
+        for number in numbers:
+            del self._pending[number], self._positions[number]
+        self._worker.abort(extra_groups)
+        for number in numbers:
+            self._results.pop(number, None)
+        return len(numbers)
 
     def _start_group(self, number: int) -> None:
         """Draws the next task and submits it, unless a checkpoint has brought its result."""
@@ -239,6 +288,11 @@ class RolloutCollector:
             **self._lost_tasks.state_dict(),
             "unscored": list(self._recent_unscored),
         }
+        if self._oversampler:
+            self._state |= self._oversampler.state_dict()
+            for source, num_rows in zip(self._sources, position.rows, strict=True):
+                if source.stream:
+                    source.stream.keep_tasks_from(num_rows)
         for by_number in self._pending, self._positions, self._results:
             for number in list(by_number):
                 if number < first_unused:
@@ -285,7 +339,8 @@ class RolloutCollector:
         if not self._journal:
             return
         for number, group in self._pending.items():
-            if group.future:
+            # An extra group of an interrupted step might come back when it is too stale.
+            if group.future and number < self._staleness.admitted:
                 calls = self._journal.export(self._list_episode_seeds(group))
                 yield number, self._results.get(number), calls
 
@@ -294,6 +349,8 @@ class RolloutCollector:
         self._staleness.restore(sum(state["taken"]), state["dropped"])
         self._lost_tasks.load_state_dict(state)
         self._recent_unscored.extend(state["unscored"])
+        if self._oversampler:
+            self._oversampler.load_state_dict(state)
         self._release_groups_before(self._staleness.admitted)
         if not self._journal:
             return

@@ -141,14 +141,24 @@ class RolloutWorker:
             else:
                 unscored.append(groups[index])
         self._score(unscored)
-        self._decode_until(collectives.async_barrier())
-        self.server.drain()
-        self._heartbeat.stop_if_asked()
+        self._decode_until_all_ranks_are_here()
 
         for index, group in groups.items():
             _copy_scores(itertools.chain(*group.episodes), copies[index])
             groups[index] = pending[index].to_group(group.status, copies[index])
         return groups
+
+    def wait_for(self, pending: Sequence[PendingGroup]) -> None:
+        """Decodes until these groups have ended on all ranks, and leaves their results unread."""
+        for entry in pending:
+            if entry.future:
+                self._decode_until(entry.future.done)
+        self._decode_until_all_ranks_are_here()
+
+    def abort(self, pending: Sequence[PendingGroup]) -> None:
+        """Cancels these groups' workflows, rewards and requests."""
+        self.runner.abort([entry.future for entry in pending if entry.future])
+        self.server.close_cancelled_requests()
 
     @collect_garbage_rarely()
     def evaluate(self) -> tuple[list[Group], Metrics]:
@@ -174,6 +184,11 @@ class RolloutWorker:
 
     def _decode_until(self, is_done: Callable[[], bool]) -> None:
         self.server.serve(lambda: self._heartbeat.should_stop() or is_done())
+
+    def _decode_until_all_ranks_are_here(self) -> None:
+        self._decode_until(collectives.async_barrier())
+        self.server.drain()
+        self._heartbeat.stop_if_asked()
 
     def _score(self, groups: Sequence[Group]) -> None:
         """Completes the episodes' rewards, in one batch for each data source."""

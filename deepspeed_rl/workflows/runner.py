@@ -11,7 +11,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar, cast
@@ -63,6 +63,9 @@ class TaskRunner(Protocol):
 
     def wait_until_idle(self) -> None:
         """Waits until the submitted tasks have made their first call to the model."""
+
+    def abort(self, futures: Sequence[Future[Result]]) -> None:
+        """Cancels these tasks, and waits until that has reached their calls to the model."""
 
     def list_state_accessors(
         self, workflow: WorkflowLike | None, arguments: dict[str, UserValue]
@@ -236,6 +239,11 @@ class WorkflowRunner:
         if user_thread:
             user_thread.wait_until_idle(MAX_IDLE_WAIT_SECONDS)
             self._thread.wait_until_idle(MAX_IDLE_WAIT_SECONDS)
+
+    def abort(self, futures: Sequence[Future[Result]]) -> None:
+        for future in futures:
+            future.cancel()
+        self.wait_until_idle()
 
     def get_state_accessors(
         self, workflow: WorkflowLike | None, arguments: dict[str, UserValue]

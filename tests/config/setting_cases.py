@@ -449,6 +449,7 @@ TESTED_ELSEWHERE = {
     "rl.auxiliary_models.base_url": "integrations/test_endpoint.py",
     "rl.auxiliary_models.api_key_env": "integrations/test_endpoint.py",
     "rl.ray.runners": "trainer/test_staleness.py",
+    "rl.algorithm.oversampling": "trainer/test_oversampling.py",
     "rl.origin.config": "config/test_run_copy.py",
     "rl.origin.folder": "config/test_run_copy.py",
     "rl.origin.implied": "trl_front/test_trl_scripts.py",

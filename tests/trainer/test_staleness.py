@@ -188,6 +188,30 @@ class TestOnRay:
         assert len(local_samples.splitlines()) == 36
         assert (tmp_path / "on ray/samples.jsonl").read_text() == local_samples
 
+    def test_oversampling_cancels_the_extra_groups_in_their_actors(self, ray, config, tmp_path):
+        async def workflow(task, model):
+            marker = tmp_path / f"running {task.batch_id}"
+            await asyncio.gather(*(each.generate(task.prompt_ids) for each in model.repeats))
+            if task.batch_id:
+                marker.touch()
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    marker.rename(tmp_path / f"cancelled {task.batch_id}")
+            while len(list(tmp_path.glob("running *"))) < 2:
+                await asyncio.sleep(0.01)
+            return [each.experiences(run) for run, each in enumerate(model.repeats)]
+
+        class Check(Callback):
+            def on_rollout(self, state, experiences):
+                tiny.wait_until(lambda: len(list(tmp_path.glob("cancelled *"))) == 2)
+
+        workflow.repeatable = True
+        config["rl"] |= {"ray": {"runners": 1}, "steps": 1, "prompts_per_step": 1, "reward": None}
+        config["rl"]["algorithm"] = {"dynamic_sampling": True, "oversampling": True}
+        (metrics,) = Trainer(config, workflow=workflow, callbacks=[Check()]).train()
+        assert metrics["tasks/aborted"] == 2
+
     def test_a_reward_sees_a_callbacks_change_and_a_copy_of_its_environment(
         self, ray, config, chat_model, tmp_path
     ):

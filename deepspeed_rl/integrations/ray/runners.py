@@ -148,6 +148,8 @@ class RayRunners:
         )
         self._thread = LoopThread("ray")
         self._runners: list[_ActorRunner] = []
+        # These are Ray's references to the tasks that an actor still runs, and nobody awaits.
+        self._cancelled_calls: list[Awaitable[object]] = []
         try:
             for _ in range(settings.runners):
                 self._runners.append(self._start_runner())
@@ -167,6 +169,17 @@ class RayRunners:
 
     def wait_until_idle(self) -> None:
         """Does not wait. The actors' calls join the engine's batch as they arrive."""
+
+    def abort(self, futures: Sequence[Future[Result]]) -> None:
+        for future in futures:
+            future.cancel()
+        self._thread.wait_until_idle(CLOSE_TIMEOUT_SECONDS)
+        calls = self._cancelled_calls
+        self._cancelled_calls = []
+        for call in calls:
+            self._ray.cancel(call)
+        if calls:
+            self._ray.wait(calls, num_returns=len(calls), timeout=CLOSE_TIMEOUT_SECONDS)
 
     def list_state_accessors(
         self, workflow: WorkflowLike | None, arguments: dict[str, UserValue]
@@ -242,9 +255,14 @@ class RayRunners:
             try:
                 for call in runner.loading:
                     await call
-                status, records = await runner.actor.run_task.remote(
+                task_call = runner.actor.run_task.remote(
                     bare_task, workflow_index, reward_index, repeat_times, self._policy.version
                 )
+                try:
+                    status, records = await task_call
+                except asyncio.CancelledError:
+                    self._cancelled_calls.append(task_call)
+                    raise
                 return status, [Experience.from_record(record) for record in records]
             except (errors.RayActorError, errors.OutOfMemoryError) as error:
                 message = f"Its runner died twice: {first_line(error)}"

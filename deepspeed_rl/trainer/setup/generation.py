@@ -10,6 +10,7 @@ from deepspeed_rl.distributed.heartbeat import Heartbeat
 from deepspeed_rl.errors import warn_once
 from deepspeed_rl.kernels import fallbacks
 from deepspeed_rl.memory.cache_plan import CachePlan
+from deepspeed_rl.memory.plan import MemoryPlan
 from deepspeed_rl.model.inference_model import find_language_model
 from deepspeed_rl.model.inspect.verification import get_model_spec
 from deepspeed_rl.model.io.loading import load_model, load_tokenizer
@@ -32,12 +33,23 @@ from deepspeed_rl.workflows.runner import TaskRunner, WorkflowRunner
 AuxiliaryModels = dict[str, EngineServer | AuxiliarySettings]
 
 
-def build_batch_source(job: Job, worker: RolloutWorker | None, heartbeat: Heartbeat) -> BatchSource:
-    """Chooses where the batches come from. The loop and the step treat all sources alike."""
+def build_batch_source(
+    job: Job, worker: RolloutWorker | None, heartbeat: Heartbeat, plan: MemoryPlan | None = None
+) -> BatchSource:
+    """Chooses where the batches come from. The loop and the step treat all sources alike.
+
+    A job that only evaluates passes no `plan`.
+    """
     if job.supervised:
         return job.supervised.build_batch_source(job.config.rl, worker)
     assert worker
-    return RolloutCollector(job.config.rl, job.sources, worker, heartbeat, job.algorithm)
+    rl = job.config.rl
+    oversampler = None
+    if plan and rl.algorithm.dynamic_sampling:
+        from deepspeed_rl.trainer.setup.oversampling import build_oversampler
+
+        oversampler = build_oversampler(job, plan, worker.runner)
+    return RolloutCollector(rl, job.sources, worker, heartbeat, job.algorithm, oversampler)
 
 
 def launch_rewards(job: Job, stack: ExitStack) -> None:

@@ -145,7 +145,10 @@ def _find_in_algorithm(rl: Settings, run: RunFeatures) -> Iterator[IdleKeys]:
     if algorithm.kl_in == "reward":
         yield IdleKeys(block, "kl_by_ratio", "on a KL penalty in the reward")
     if not algorithm.dynamic_sampling:
-        yield IdleKeys(block, "max_sampling_tries", "without rl.algorithm.dynamic_sampling")
+        keys = "max_sampling_tries oversampling"
+        yield IdleKeys(block, keys, "without rl.algorithm.dynamic_sampling")
+    elif algorithm.max_sampling_tries == 1:
+        yield IdleKeys(block, "oversampling", "when rl.algorithm.max_sampling_tries is 1")
     if not algorithm.overlong_penalty:
         yield IdleKeys(block, "overlong_buffer", "without rl.algorithm.overlong_penalty")
     if advantage in ADVANTAGES and not any(source.workflow for source in run.sources):

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from deepspeed_rl.machine.cards import CardSpec, find_card, identify_card
 from deepspeed_rl.memory.optimizer import OptimizerMemory
 from deepspeed_rl.memory.plan import MemoryPlan
 from deepspeed_rl.memory.usage import format_bytes
@@ -28,6 +30,8 @@ DECODE_LAYER_SECONDS = 25e-6
 # The host needs so long to launch a layer's forward pass, and twice that for its backward pass.
 LAUNCH_LAYER_SECONDS = 0.5e-3
 COLLECTIVE_SECONDS = 15e-6
+# Where a choice must not depend on a measurement, a GPU without published rates counts as this.
+TYPICAL_CARD = "A100-80GB"
 
 
 class Phase(NamedTuple):
@@ -54,14 +58,39 @@ def describe_step_time(job: Job, plan: MemoryPlan) -> str:
     dtype = job.deepspeed.dtype
     if job.supervised and not job.supervised.sample_rows():
         return "time:     not estimated, since the lengths of the training rows are not known"
+    oversamples = should_oversample(job, plan)
     if job.cluster.card:
-        return str(StepEstimate(job, plan, get_published_rates(job.cluster.card, dtype)))
+        card_rates = get_published_rates(job.cluster.card, dtype)
+        return str(StepEstimate(job, plan, card_rates, oversamples))
     if job.cluster.gpu_gib:
         return "time:     not estimated. Name the GPU with --card"
     rates = find_rates(job.model_source.device, dtype, plan.holdings.policy.spec.num_parameters)
     if not rates:
         return f"time:     not estimated, since {TOO_SMALL_TO_MEASURE}. --card names a GPU"
-    return str(StepEstimate(job, plan, rates))
+    return str(StepEstimate(job, plan, rates, oversamples))
+
+
+def should_oversample(job: Job, plan: MemoryPlan) -> bool:
+    """True if `rl.algorithm.oversampling` is on, or is null and shortens the rollout."""
+    algorithm = job.config.rl.algorithm
+    if not algorithm.dynamic_sampling:
+        return False
+    if algorithm.oversampling is not None:
+        return algorithm.oversampling
+    # On a CPU, a decode step costs in proportion to its rows.
+    if not plan.holdings.on_gpu or is_scripted(job.engine_class):
+        return False
+    rates = get_published_rates(_choose_card(job), job.deepspeed.dtype)
+    in_waves = StepEstimate(job, plan, rates).phases[0]
+    at_once = StepEstimate(job, plan, rates, oversamples=True).phases[0]
+    return at_once.estimate < in_waves.estimate
+
+
+def _choose_card(job: Job) -> CardSpec:
+    card = job.cluster.card
+    if not card and not job.cluster.gpu_gib:
+        card = identify_card(torch.cuda.get_device_properties(job.model_source.device).name)
+    return card or find_card(TYPICAL_CARD)
 
 
 class StepEstimate:
@@ -71,8 +100,9 @@ class StepEstimate:
         phases: The parts of the step, in their order. Nothing overlaps.
     """
 
-    def __init__(self, job: Job, plan: MemoryPlan, rates: Rates) -> None:
+    def __init__(self, job: Job, plan: MemoryPlan, rates: Rates, oversamples: bool = False) -> None:
         self._job = job
+        self._oversamples = oversamples
         self._rl = job.config.rl
         self._plan = plan
         self._holdings = plan.holdings
@@ -127,13 +157,33 @@ class StepEstimate:
         return floor.group_replies([self._new_tokens] * rows, self._samples, self._prompt_tokens)
 
     def _estimate_rollout(self) -> Phase:
+        assert self._plan.cache
+        rows = self._plan.cache.demands[0].sequences
+        if not self._rl.algorithm.dynamic_sampling:
+            return self._estimate_decoding(rows)
+
+        from deepspeed_rl.trainer.oversampling import list_waves
+
+        waves = list_waves(self._rl, self._oversamples)
+        rank_share = rows / self._samples / self._rl.prompts_per_step
+        wave_rows = [math.ceil(rank_share * groups) * self._samples for groups in waves]
+        phases = [self._estimate_decoding(each) for each in wave_rows]
+        note = phases[0].note
+        if len(waves) > 1:
+            note = f"{sum(wave_rows):,} samples in {len(waves)} waves"
+        elif self._oversamples:
+            note += ", with oversampling"
+        least = sum(phase.floor for phase in phases)
+        return Phase("rollout", least, sum(phase.estimate for phase in phases), note)
+
+    def _estimate_decoding(self, rows: int) -> Phase:
+        """Estimates the sampling of so many rows that start together."""
         cache_plan = self._plan.cache
         assert cache_plan
         policy = self._costs.policy
         # The ranks of a tensor-parallel group act as one faster device.
         tp_size = self._holdings.tensor_parallel
         rates = Rates(tp_size * self._rates.bandwidth, tp_size * self._rates.flops)
-        rows = cache_plan.demands[0].sequences
         replies = self._make_replies(rows)
         prefill = floor.count_forward_flops(policy, replies.prompts) / rates.flops
         copies = 1 + self._rl.max_staleness
@@ -157,7 +207,7 @@ class StepEstimate:
             has_graphs = self._rl.rollout.use_graph_capture
             layer_seconds = DECODE_LAYER_SECONDS if has_graphs else LAUNCH_LAYER_SECONDS
             wave_seconds = max(wave_seconds, self._new_tokens * num_layers * layer_seconds)
-        self._decode_steps = self._new_tokens * waves / copies
+        self._decode_steps += self._new_tokens * waves / copies
         note = f"{rows:,} samples"
         if fitting_rows < rows:
             note += f", of which {fitting_rows:,} fit at once"
@@ -270,7 +320,13 @@ class StepEstimate:
         yield f"replies of the full {self._new_tokens:,}"
         if any(source.workflow for source in self._job.sources):
             yield "one turn an episode"
-        yield "a signal in every group"
+        if self._rl.algorithm.dynamic_sampling:
+            yield "a signal in half of the groups"
+        else:
+            yield "a signal in every group"
+        is_automatic = self._oversamples and self._rl.algorithm.oversampling is None
+        if is_automatic and any(source.workflow for source in self._job.sources):
+            yield "workflows and environments without a state, as oversampling needs"
         if self._decodes and not issubclass(self._job.engine_class, HybridEngineRollout):
             yield "an engine as fast as the hybrid engine"
 
@@ -281,8 +337,6 @@ class StepEstimate:
             yield "rewards"
         if any(source.workflow for source in job.sources):
             yield "tools and environments"
-        if self._rl.algorithm.dynamic_sampling:
-            yield "the groups that dynamic sampling drops"
         if job.model_source.images:
             yield "the vision tower"
         if self._holdings.is_quantized:

@@ -76,7 +76,7 @@ def build_step(
         micro_batch_tokens=plan.batches.token_budget,
         micro_batch_rows=job.deepspeed.micro_batch_size,
     )
-    batch_source = build_batch_source(job, worker, heartbeat)
+    batch_source = build_batch_source(job, worker, heartbeat, plan)
     step_class: type[BaseStep] = Step
     if not job.algorithm.settings.uses_advantages:
         assert job.supervised
