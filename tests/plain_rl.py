@@ -7,10 +7,12 @@ from pathlib import Path
 import plain_grpo
 import tiny
 import torch
+from torch.distributions import Categorical, kl_divergence
 from transformers import AutoTokenizer
 
 PRESETS = ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "distill")
 DEFAULT_AVERAGES = {"dr_grpo": "constant", "gspo": "sequence"}
+DIVERGENCES = {"forward_kl": 0, "reverse_kl": 1}
 CRITIC_LR = 0.02
 VALUE_CLIP = 0.5
 
@@ -34,7 +36,10 @@ class PlainTrainer:
         self.reference = copy.deepcopy(model)
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.SGD(trainable, **config["optimizer"]["params"])
-        if self.name == "distill":
+        self.beta = DIVERGENCES.get(
+            self.algorithm.get("divergence"), self.algorithm.get("divergence")
+        )
+        if "teacher" in self.algorithm:
             self.teacher = plain_grpo.load(self.algorithm["teacher"])
         if self.name == "ppo":
             self.critic = plain_grpo.load(self.rl["model"]).base_model
@@ -73,6 +78,8 @@ class PlainTrainer:
     def compute_advantages(self, rows, returns, old):
         if self.name == "ppo":
             return [returns[i] - self.compute_values(row) for i, row in enumerate(rows)]
+        if self.name == "distill" and self.beta is not None:
+            return [0] * len(rows)
         if self.name == "distill":
             return [self.compute_logprobs(self.teacher, row) - old[i] for i, row in enumerate(rows)]
         if self.name == "reinforce_pp":
@@ -103,8 +110,17 @@ class PlainTrainer:
 
         k3 = (reference - logprobs).exp() - 1 + logprobs - reference
         loss = loss + self.kl_in_loss * k3
+        if self.beta is not None:
+            # A teacher reads an id that it lacks as its last one.
+            last_id = self.teacher.config.vocab_size - 1
+            ids = [min(each, last_id) for each in row["completion_ids"]]
+            teacher_logits = self.forward(self.teacher, row | {"completion_ids": ids}).detach()
+            divergence = compute_divergence(
+                self.forward(self.model, row), teacher_logits, self.beta
+            )
+            loss = loss + self.algorithm.get("teacher_weight", 1) * divergence
         if "entropy_coef" in self.algorithm:
-            distribution = torch.distributions.Categorical(logits=self.forward(self.model, row))
+            distribution = Categorical(logits=self.forward(self.model, row))
             loss = loss - self.algorithm["entropy_coef"] * distribution.entropy()
         return loss
 
@@ -145,6 +161,19 @@ class PlainTrainer:
 
     def compute_values(self, row):
         return self.value_head(self.forward(self.critic, row))[:, 0]
+
+
+def compute_divergence(logits, teacher_logits, beta):
+    """Returns [tokens], over the ids that both models have."""
+    ids = min(logits.shape[1], teacher_logits.shape[1])
+    student = Categorical(logits=logits[:, :ids])
+    teacher = Categorical(logits=teacher_logits[:, :ids])
+    if beta == 0:
+        return kl_divergence(teacher, student)
+    if beta == 1:
+        return kl_divergence(student, teacher)
+    mixture = Categorical(probs=(1 - beta) * student.probs + beta * teacher.probs)
+    return beta * kl_divergence(teacher, mixture) + (1 - beta) * kl_divergence(student, mixture)
 
 
 def take_step(optimizer, loss):

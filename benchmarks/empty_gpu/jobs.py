@@ -49,6 +49,16 @@ def save_empty_model(work: Workload, folder: Path) -> None:
     )
 
 
+def save_teacher(override: str, workload: str, folder: Path) -> str:
+    """Turns `rl.algorithm.teacher=<a workload>` into a model of that shape. Others stay as is."""
+    key, _, name = override.partition("=")
+    if key != "rl.algorithm.teacher" or name not in WORKLOADS:
+        return override
+    save_empty_model(WORKLOADS[name], folder)
+    WORKLOADS[workload].tokenizer().save_pretrained(folder)
+    return f"{key}={folder}"
+
+
 def make_quick_start(steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns ds.json with a second reward. Its own gives 0 here, which would skip the update."""
     config = json.loads((ROOT / "ds.json").read_text())

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 from counters import COUNTERS, PeakMemory
-from jobs import make_job
+from jobs import make_job, save_teacher
 from layouts import HAS_FIRST_LAYOUT, ROLLOUT_METHOD, GraphRecorder, Step
 from tally import Tally
 from turns import Turns
@@ -184,6 +184,7 @@ def measure(workload: str, overrides: list[str], phases: Phases, folder: Path) -
     config, objects = make_job(
         workload, phases.steps + 1, folder, is_quantized="rl.quantization=nf4" in overrides
     )
+    overrides = [save_teacher(each, workload, folder / "teacher") for each in overrides]
     with contextlib.suppress(Measured):
         Trainer(read_config(config, overrides), **objects).train()
     return {

@@ -52,6 +52,7 @@ class BatchPlan:
         self._options = PassOptions(
             holdings.number_bytes, self._on_gpu, is_compiled, rl.fp32_head, rl.fast_paths
         )
+        self._is_teacher_packed = True
         self._room = min(all_gather([self._find_room()]))
 
         self._options = self._options._replace(is_checkpointed=self._choose_checkpointing())
@@ -100,13 +101,14 @@ class BatchPlan:
             ]
         return max(map(self._find_peak, batches)) + self._whole_gradients
 
-    def allow_for_fallbacks(self, is_packed: bool) -> None:
+    def allow_for_fallbacks(self, is_packed: bool, is_teacher_packed: bool = True) -> None:
         """Plans a GPU's update again after the self-test, since fallbacks take more memory.
 
         All ranks must call it, before the policy's engine is built.
         """
         if not self._on_gpu:
             return
+        self._is_teacher_packed = is_teacher_packed
         is_compiled = self._options.is_compiled and "compiled_training" not in fallbacks.failed
         self._options = self._options._replace(
             is_packed=is_packed, is_compiled=is_compiled, paths=active_paths()
@@ -178,7 +180,16 @@ class BatchPlan:
 
     @property
     def _updates(self) -> list[UpdateMemory]:
-        return [UpdateMemory(optimizer, self._options) for optimizer in self._holdings.optimizers]
+        holdings = self._holdings
+        teacher = None
+        if self._rl.algorithm.divergence is not None:
+            from deepspeed_rl.memory.distillation import TeacherMemory
+
+            shapes = holdings.shapes_by_name.get("teacher", holdings.policy)
+            teacher = TeacherMemory(shapes, holdings.sharding, self._is_teacher_packed)
+        policy, *others = holdings.optimizers
+        updates = [UpdateMemory(policy, self._options, teacher)]
+        return updates + [UpdateMemory(optimizer, self._options) for optimizer in others]
 
     def _find_peak(self, batch: BatchSize) -> int:
         return self._held + max(
@@ -230,8 +241,9 @@ class BatchPlan:
         if not self._rl.fast_paths.kept_logits:
             return 0
         spare = self._count_spare_bytes() - self._whole_gradients
-        fitting = spare // self._updates[0].logit_bytes
-        return max(0, min(self._max_batch_tokens, fitting))
+        policy = self._updates[0]
+        fitting = spare // policy.logit_bytes
+        return max(0, min(policy.heads * self._max_batch_tokens, fitting))
 
     def _choose_checkpointing(self) -> bool:
         if self._rl.activation_checkpointing is not None:

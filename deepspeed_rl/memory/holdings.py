@@ -14,6 +14,7 @@ from deepspeed_rl.memory.usage import OutOfMemory, format_bytes, free_bytes, ran
 from deepspeed_rl.model.inference_model import find_language_model
 from deepspeed_rl.model.io.loading import ModelSource, has_adapter
 from deepspeed_rl.model.io.quantization import count_saved_bytes
+from deepspeed_rl.model.io.quantized_formats import FOUR_BITS, get_format
 
 GIB = 2**30
 # On a GPU, cuBLAS has a workspace for each stream and thread, and the allocator rounds up.
@@ -128,7 +129,8 @@ class Holdings:
         if not model_source.skips_reference:
             self._add_reference(config, model_source, adapter)
         if self.trains and algorithm.teacher:
-            self._add_model("teacher", find_shapes(config.model_path(algorithm.teacher), dtype))
+            path = config.model_path(algorithm.teacher)
+            self._add_model("teacher", find_shapes(path, dtype, bool(model_source.images)))
         if self.trains and algorithm.advantage == "gae":
             name = algorithm.critic.model
             critic = find_shapes(config.model_path(name), dtype) if name else self.policy
@@ -180,6 +182,9 @@ class Holdings:
         if shapes is self.policy:
             # Only the policy and its copies are quantized.
             self.by_name[name] -= self._quantization_savings
+        elif get_format(shapes.skeleton.config) == FOUR_BITS:
+            # Another model stays in 4 bits if it is stored so.
+            self.by_name[name] -= count_saved_bytes(shapes.skeleton, self.number_bytes)
         if not config:
             return
         optimizer = OptimizerMemory(

@@ -47,6 +47,18 @@ class Sharding:
         return size - moved, moved
 
 
+def count_gathered_bytes(shapes: ModelShapes, sharding: Sharding) -> int:
+    """ZeRO-3 also keeps the last layers from the forward pass until the backward pass."""
+    if not sharding.gathers_weights:
+        return 0
+    weights = shapes.spec.num_parameters
+    gathered = GATHERED_LAYERS * weights // len(shapes.spec.layers)
+    if sharding.on_gpu:
+        reuse_distance = int(sharding.options.get("stage3_max_reuse_distance", REUSE_DISTANCE))
+        gathered += min(weights, reuse_distance // 2) + shapes.largest_parameter
+    return gathered * sharding.weight_bytes
+
+
 class OptimizerMemory:
     """Bytes on the device for a trained model. `trained` counts its weights with a gradient."""
 
@@ -112,18 +124,7 @@ class OptimizerMemory:
 
     @property
     def gathered_layers(self) -> int:
-        """ZeRO-3 also keeps the last layers from the forward pass until the backward pass."""
-        if not self._sharding.gathers_weights:
-            return 0
-        weights = self.shapes.spec.num_parameters
-        gathered = GATHERED_LAYERS * weights // len(self.shapes.spec.layers)
-        if self._sharding.on_gpu:
-            kept = min(
-                weights,
-                int(self._sharding.options.get("stage3_max_reuse_distance", REUSE_DISTANCE)) // 2,
-            )
-            gathered += kept + self.shapes.largest_parameter
-        return gathered * self._size
+        return count_gathered_bytes(self.shapes, self._sharding)
 
     def sum_bytes(self, micro_batches: int) -> int:
         """Returns the gradients that are held when an update's last backward pass begins."""

@@ -1,12 +1,15 @@
 """What an update holds beside the weights and the optimizer's states."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from deepspeed_rl.config.fast_paths import FastPaths
 from deepspeed_rl.kernels.logprobs import CPU_CHUNK, GPU_CHUNK
 from deepspeed_rl.memory.optimizer import OptimizerMemory
 from deepspeed_rl.memory.shapes import FP32
 from deepspeed_rl.model.layers.activation_offload import ActivationOffload
+
+if TYPE_CHECKING:
+    from deepspeed_rl.memory.distillation import TeacherMemory
 
 # These count tensors of the model's width. With activation offload, a layer also holds its outputs
 # and their gradients.
@@ -45,7 +48,14 @@ class BatchSize(NamedTuple):
 class UpdateMemory:
     """In bytes, for one model that is trained."""
 
-    def __init__(self, optimizer: OptimizerMemory, options: PassOptions) -> None:
+    def __init__(
+        self,
+        optimizer: OptimizerMemory,
+        options: PassOptions,
+        teacher: "TeacherMemory | None" = None,
+    ) -> None:
+        """`teacher` is given if the loss has a divergence from it."""
+        self._teacher = teacher
         self.optimizer = optimizer
         self.options = options
         self._shapes = optimizer.shapes
@@ -60,19 +70,28 @@ class UpdateMemory:
     @property
     def token_bytes(self) -> int:
         """The activations of one token, while the backward pass is in the last layer."""
-        return self._kept_bytes + self._working_bytes
+        size = self._kept_bytes + self._working_bytes
+        if self._teacher:
+            return max(size + self._teacher.kept_token_bytes, self._teacher.pass_token_bytes)
+        return size
+
+    @property
+    def heads(self) -> int:
+        """The number of models whose logits the loss computes."""
+        return 2 if self._teacher else 1
 
     def head_bytes(self, actions: int, kept_logits: int = 0) -> int:
-        """Returns the logits that are held at once."""
+        """Returns the logits that are held at once. `kept_logits` counts each model's rows."""
         if not self.options.on_gpu:  # PyTorch's code works on a copy in fp32
             return (
-                CPU_CHUNK * self._model.vocab_size * (FP32 + self._size)
+                self.heads * CPU_CHUNK * self._model.vocab_size * (FP32 + self._size)
                 + kept_logits * self.logit_bytes
             )
-        size = min(actions, kept_logits + GPU_CHUNK) * self.logit_bytes
+        size = min(self.heads * actions, kept_logits + GPU_CHUNK) * self.logit_bytes
         if not self.options.paths.logprobs:
             size += min(actions, GPU_CHUNK) * self._model.vocab_size * PLAIN_LOGIT_BYTES
-        if self.options.has_fp32_head:  # a chunk's gradient is rounded to the weights' dtype
+        # A chunk's gradient is rounded to the weights' dtype. A teacher's logits leave room for it.
+        if self.options.has_fp32_head and not self._teacher:
             size += min(actions, GPU_CHUNK) * self._model.vocab_size * self._size
         return size
 
@@ -107,6 +126,11 @@ class UpdateMemory:
             + head_gradient
             + self.head_bytes(batch.actions, batch.kept_logits)
         )
+        in_teacher = 0
+        if self._teacher:
+            at_head += batch.actions * self._teacher.kept_token_bytes + self._teacher.gathered_head
+            teacher_pass = self._teacher.pass_bytes(batch.tokens, self._has_delta_kernels)
+            in_teacher = sums + resident_bucket + teacher_pass
         in_layers = sums + optimizer.bucket + kept + head_gradient + working
         share = optimizer.share_left_at_reduction
         at_reduction = (
@@ -114,7 +138,7 @@ class UpdateMemory:
         )
         at_reduction += max(int(share * kept) + working if share else 0, head_gradient)
         backward = max(at_head, in_layers, at_reduction) + optimizer.gathered_layers
-        return max(backward, optimizer.step_bytes + resident_bucket)
+        return max(backward, in_teacher, optimizer.step_bytes + resident_bucket)
 
     def _split_activations(self, batch: BatchSize) -> tuple[int, int]:
         """Returns what the forward pass has kept, and what one layer's backward pass adds."""

@@ -33,7 +33,7 @@ MAIN_CHARTS = {
     "Loss": r"loss|eval/loss",
     "Response length": r"response/length",
     "Entropy": r"entropy",
-    "KL": r"kl|kl/teacher",
+    "KL": r"kl|kl/teacher|divergence",
     "Sampler gap": r"logprob_gap",
     "Gradient norm": r"(value/)?grad_norm",
     "Wasted samples": r"response/(truncated|failed)|groups/no_signal",

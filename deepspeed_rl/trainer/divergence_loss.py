@@ -8,7 +8,7 @@ from torch import Tensor
 from deepspeed_rl.config.algorithm import AlgorithmSettings
 from deepspeed_rl.model.distillation import Distillation
 from deepspeed_rl.model.policy import Row, StudentOutput
-from deepspeed_rl.trainer.dispatch import MicroBatch
+from deepspeed_rl.trainer.dispatch import DUMMY_ROW, MicroBatch
 from deepspeed_rl.trainer.learner import ModelEngine
 
 
@@ -22,6 +22,7 @@ class DivergenceLoss:
         beta = settings.divergence_beta
         assert beta is not None
         self._teacher = teacher
+        self._last_id = teacher.spec.vocab_size - 1
         self._beta = beta
         self._weight = settings.teacher_weight or 1.0
         has_other_terms = settings.kl_coef or settings.entropy_coef
@@ -58,5 +59,7 @@ class DivergenceLoss:
 
         Such an id is padding of the policy's head, which no text has and a trained model avoids.
         """
-        tokens = row.tokens.clip(max=self._teacher.spec.vocab_size - 1)
+        if row is DUMMY_ROW:
+            return row
+        tokens = row.tokens.clip(max=self._last_id)
         return row._replace(tokens=tokens, routed_experts=None)

@@ -25,6 +25,14 @@ QWEN_1_5B = {
     "tie_word_embeddings": True,
     "max_position_embeddings": 1 << 20,
 }
+QWEN_7B = QWEN_1_5B | {
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+    "tie_word_embeddings": False,
+}
 
 
 @pytest.fixture
@@ -80,6 +88,25 @@ def test_the_peak_is_a_little_above_the_allocators(plan_for):
     plan.check()
     assert 1 <= plan.peak / (45.7 * GIB) <= 1.15
     assert "peak" in str(plan)
+
+
+def save_teacher(folder, tokenizer, **options):
+    AutoConfig.for_model(**QWEN_7B, **options).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return [
+        "rl.algorithm.name=distill",
+        f"rl.algorithm.teacher={folder}",
+        "rl.algorithm.divergence=reverse_kl",
+    ]
+
+
+def test_a_teacher_that_is_stored_in_4_bits_is_planned_so(plan_for, tmp_path, tokenizer):
+    quantization = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    plan = plan_for(79, *save_teacher(tmp_path / "7b", tokenizer, quantization_config=quantization))
+    # A weight of a layer has 4 bits, and 64 share a scale in fp32. The embeddings stay in bf16.
+    layers = 28 * 3584 * (3 * 18944 + 2 * 3584 + 2 * 512) * (0.5 + 4 / 64)
+    embeddings = 2 * 152064 * 3584 * 2
+    assert plan.holdings.by_name["teacher"] == pytest.approx(layers + embeddings, rel=1e-3)
 
 
 def test_a_gpu_run_is_refused_unless_its_buffers_and_one_sequence_fit(plan_for):

@@ -20,6 +20,7 @@ from deepspeed_rl.kernels import (
     delta_conv,
     delta_scan,
     delta_step,
+    divergence,
     expert_sort,
     experts,
     last_number,
@@ -162,6 +163,10 @@ def compile_vocabulary(dtype):
     sampler.sample_triton(logits, INT64, INT64, FLOAT, INT64, FLOAT, banned)
     logprobs.forward_triton(logits, INT64, transform)
     logprobs.backward_triton(logits, INT64, FLOAT, FLOAT, FLOAT, FLOAT, transform)
+    for beta in 0, 0.5, 1:
+        options = divergence.Divergence(beta, transform, transform)
+        statistics = divergence.forward_triton(logits, logits, options)
+        divergence.backward_triton(logits, logits, options, statistics, FLOAT)
 
 
 def compile_rewards():

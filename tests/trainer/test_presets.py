@@ -26,6 +26,10 @@ CASES = {
     "reinforce_pp": (3, {"name": "reinforce_pp", "kl_coef": 0.1, "kl_in": "reward"}),
     "distill, stage 2": (2, {"name": "distill"}),
     "distill, stage 3": (3, {"name": "distill", "updates": 3}),
+    "divergence": (
+        3,
+        {"name": "grpo", "divergence": 0.3, "teacher_weight": 0.5, "updates": 2, "epochs": 2},
+    ),
     **{f"ppo, stage {stage}": (stage, PPO) for stage in range(4)},
 }
 
@@ -51,7 +55,7 @@ def teacher(tmp_path_factory):
 
 def make_config(name, project, folder, teacher):
     stage, algorithm = CASES[name]
-    if algorithm["name"] == "distill":
+    if algorithm["name"] == "distill" or "divergence" in algorithm:
         algorithm = algorithm | {"teacher": teacher}
     config = tiny.config(project, folder)
     config["optimizer"]["params"]["lr"] = 0.05

@@ -370,7 +370,13 @@ class Models:
         """Tests the fast paths on `model`, and wraps `module`, which shares its weights."""
         compiled = verify_training(model, module.spec, self._device, self._rl, replays_experts)
         if learner_name == "policy":
-            self._plan.allow_for_fallbacks(module.spec.can_pack)
+            teacher = self.teacher or module
+            beta = self._rl.algorithm.divergence_beta
+            if beta is not None:
+                from deepspeed_rl.self_test.divergence import verify_divergence
+
+                verify_divergence(module, teacher, beta, self._device, self._rl.fp32_head)
+            self._plan.allow_for_fallbacks(module.spec.can_pack, teacher.spec.can_pack)
         undecayed: list[str] = []
         if learner_name:
             undecayed = self.undecayed[learner_name] = choose_undecayed(

@@ -227,15 +227,18 @@ class StepEstimate:
 
         if algorithm.needs_reference and not self._job.model_source.skips_reference:
             add("reference", costs.reference, forwards=1)
+        has_divergence = algorithm.divergence is not None
         if costs.teacher:
-            add("teacher", costs.teacher, forwards=1)
+            # For a divergence, the teacher runs in every epoch.
+            add("teacher", costs.teacher, forwards=algorithm.epochs if has_divergence else 1)
         if costs.critic:
             add("critic", costs.critic, forwards=1, optimizer=holdings.optimizers[1])
         # The first mini-batch gets its old log-probabilities from its training pass.
         forwards = 1 - 1 / self._mini_batches
+        has_kl_reward = algorithm.kl_coef and algorithm.kl_in == "reward"
         if self._job.supervised:
             forwards = 0
-        elif costs.teacher or (algorithm.kl_coef and algorithm.kl_in == "reward"):
+        elif (costs.teacher and not has_divergence) or has_kl_reward:
             forwards = 1
         add("update", costs.policy, forwards, holdings.optimizers[0])
         return work
