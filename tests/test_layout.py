@@ -46,6 +46,7 @@ ORDER = [
     "buffer",
     "monitoring",
     "checkpoint",
+    "curriculum",
     "trainer",
     "check",
     "cli",
@@ -56,7 +57,7 @@ ORDER = [
 # A module whose name matches is about a feature that plain GRPO on text does not use.
 OPTIONAL_FEATURES = re.compile(
     r"multimodal|image|supervised|pair|moe|expert|router|ssm|delta|state_slots|mla|latent"
-    r"|tensor_parallel|sharded_loading|oversampling|sandbox|integrations"
+    r"|tensor_parallel|sharded_loading|oversampling|sandbox|curriculum|integrations"
     r"|divergence|distillation|gdpo|ranking"
 )
 # kernels/ is a link, which rglob does not follow in every version of Python.

@@ -133,6 +133,8 @@ class Checkpointer:
             user_states = collectives.all_gather_objects([user_state])
             if dist.get_rank() == 0:
                 (folder / USER_STATE_FILE).write_bytes(pickle.dumps(user_states))
+                if sampled_tasks := self._batch_source.sampled_tasks:
+                    sampled_tasks.save(folder)
                 manifest = self._build_manifest(history, is_last)
                 self._checkpoints.commit(step, manifest, history, checksums)
         collectives.barrier()
@@ -155,10 +157,12 @@ class Checkpointer:
             manifest["settings"].get(identity.USER_FILES_KEY, {}),
             self._run_identity[identity.USER_FILES_KEY],
         )
+        sampled_tasks = self._batch_source.sampled_tasks
+        has_same_rows = not sampled_tasks or sampled_tasks.restore(checkpoint.path, checkpoint.step)
         # Saved groups are dropped if the new settings would have rolled them out differently.
         group_readers = {}
         changes = identity.find_changes(manifest["settings"], self._run_identity)
-        if not any(identity.AFFECTS_ROLLOUTS.fullmatch(key) for key in changes):
+        if has_same_rows and not any(identity.AFFECTS_ROLLOUTS.fullmatch(key) for key in changes):
             for path in (checkpoint.path / GROUPS_FOLDER).glob("*.pkl"):
                 group_readers[int(path.stem)] = functools.partial(
                     saved_groups.read_group, path, self._rl.sampling.temperature

@@ -61,7 +61,7 @@ AFFECTS_SCORES = re.compile(
 # After a change of these, the groups that a checkpoint holds must be rolled out again.
 AFFECTS_ROLLOUTS = re.compile(
     r"rl\.(max_staleness|sampling\.|(sources\.\d+\.)?(reward|data|env|workflow_args|tools)).*"
-    r"|rl\.rollouts: .*"
+    r"|rl\.(curriculum|sampler|rollouts: .*)"
 )
 
 # These are the hashes of rows that may follow a curriculum or a global generator.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from deepspeed_rl.checkpoint.saved_groups import SavedCalls
@@ -34,8 +35,19 @@ class SavedModels(Protocol):
     def compute_fingerprint(self) -> str: ...
 
 
+class SavedSampler(Protocol):
+    """The curriculum or a user's sampler, with the rows that it has chosen and their results."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def restore(self, folder: Path, step: int) -> bool: ...
+
+
 class SavedBatchSource(Protocol):
     """The position in the data, and the groups that have started and have not been trained on."""
+
+    @property
+    def sampled_tasks(self) -> SavedSampler | None: ...
 
     def sync_weights(self, version: int) -> None: ...
 

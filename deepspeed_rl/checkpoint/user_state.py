@@ -50,13 +50,13 @@ class _StatePickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _pickle_state(state: object) -> bytes:
+def pickle_state(state: object) -> bytes:
     file = io.BytesIO()
     _StatePickler(file).dump(state)
     return file.getvalue()
 
 
-def _unpickle_state(name: str, data: bytes) -> object:
+def unpickle_state(name: str, data: bytes) -> object:
     try:
         return unpickle(data)
     except (AttributeError, ImportError) as error:
@@ -107,7 +107,7 @@ class UserState:
         state["objects"] = dict(self._unused_objects)
         for name, stateful in self._objects.items():
             try:
-                state["objects"][name] = _pickle_state(stateful.get_state())
+                state["objects"][name] = pickle_state(stateful.get_state())
             except Exception as error:
                 warn_once(
                     f"The state of {name} cannot be saved, so a resumed run will lack it: "
@@ -137,10 +137,10 @@ class UserState:
         for name, stateful in self._objects.items():
             candidates = [key for key in stateful.alternatives if key in saved_objects]
             if name in saved_objects:
-                stateful.set_state(_unpickle_state(name, saved_objects[name]))
+                stateful.set_state(unpickle_state(name, saved_objects[name]))
             elif candidates:
                 key = candidates[len(stateful.alternatives) % len(candidates)]
-                stateful.set_state(_unpickle_state(name, saved_objects[key]))
+                stateful.set_state(unpickle_state(name, saved_objects[key]))
             # An environment may turn out to have no state, and then nothing is lost.
             elif stateful.get_state():
                 warn_once(f"The checkpoint has no state of {name}, which starts anew.")

@@ -93,8 +93,10 @@ def read_config(
     if uses_launcher:
         apply_launcher_settings(raw, read_launcher_settings())
     _remove_replaced_keys(raw, overrides)
+    _expand_curriculum(raw)
     for override in overrides:
         apply_override(raw, override)
+        _expand_curriculum(raw)
     if not isinstance(raw.get("rl"), dict):
         raise InputError(
             'The config needs an "rl" block, at least: '
@@ -215,6 +217,13 @@ def _remove_replaced_keys(raw: dict[str, Any], overrides: Sequence[str]) -> None
         key, _, text = override.partition("=")
         if key in ALTERNATIVE_KEYS and text != "null" and isinstance(raw.get("rl"), dict):
             raw["rl"].pop(ALTERNATIVE_KEYS[key], None)
+
+
+def _expand_curriculum(raw: dict[str, Any]) -> None:
+    """True stands for the block with its defaults, and false for none."""
+    rl = raw.get("rl")
+    if isinstance(rl, dict) and isinstance(rl.get("curriculum"), bool):
+        rl["curriculum"] = {} if rl["curriculum"] else None
 
 
 def _join_fp32_heads(settings: Settings, written_keys: frozenset[str]) -> Settings:

@@ -37,6 +37,8 @@ def build_json_schema() -> dict[str, Any]:
             section = definitions[section_type.__name__]
             section["properties"][name]["default"] = default
             section.pop("required", None)
+    # `read_config` turns true into this block.
+    rl_schema["properties"]["curriculum"]["anyOf"].insert(0, {"type": "boolean"})
     # The trainer refuses these two fields, but a run's config.json has them as null.
     definitions["SamplingConfig"]["properties"]["seed"] = {"type": "null"}
     definitions["RolloutConfig"]["properties"]["fast_paths"] = {"type": "null"}

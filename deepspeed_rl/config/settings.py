@@ -98,6 +98,31 @@ class EvalSettings:
 
 
 @dataclass(frozen=True)
+class CurriculumSettings:
+    skip_easy: float = setting(
+        0.75,
+        "A row whose samples have all passed is skipped with this chance after one group without "
+        "signal. After n such groups in a row, the chance is 1 - (1 - this)^n.",
+        ge=0,
+        le=1,
+    )
+    skip_hard: float = setting(
+        0.5,
+        "A row whose samples have not all passed is skipped with this chance after one group "
+        "without signal. After n such groups in a row, the chance is 1 - (1 - this)^n.",
+        ge=0,
+        le=1,
+    )
+    max_skip: float = setting(
+        0.95,
+        "No row is skipped with a higher chance than this, so each one comes back. "
+        "With 0, the run only writes the pass rates.",
+        ge=0,
+        le=0.99,
+    )
+
+
+@dataclass(frozen=True)
 class RaySettings:
     runners: int = setting(2, "Each rank runs its workflows in this many Ray actors.", ge=1)
     address: str | None = setting(
@@ -215,6 +240,16 @@ class Settings(TaskSettings):
         list,
         "The run mixes these sources of tasks. Each has its own `data`, `env`, `reward`, "
         "`workflow`, `workflow_args` and `tools`.",
+    )
+    curriculum: CurriculumSettings | None = setting(
+        None,
+        "With true or this block, rows whose latest groups had no signal are often skipped, "
+        "and each row's pass rate goes to pass_rates.jsonl.",
+    )
+    sampler: str | None = setting(
+        None,
+        'This class or object, given as "file.py:name", chooses the training rows. '
+        "Each row's pass rate goes to pass_rates.jsonl.",
     )
     auxiliary_models: dict[str, AuxiliarySettings] = setting(
         dict, "Workflows can call these models by name. They are not trained."

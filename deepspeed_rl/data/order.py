@@ -56,19 +56,25 @@ class TaskStream:
         """Returns a source's index and its next task, with the task's ids and seed filled in."""
         taken = list(self.position.taken)
         rows = list(self.position.rows)
-        batch_id, task_id = divmod(sum(taken), self._groups_per_step)
+        number = sum(taken)
+        batch_id, task_id = divmod(number, self._groups_per_step)
 
         source_index = choose_source([source.weight for source in self._sources], taken)
-        task = None
-        while task is None:
-            task = self._sources[source_index].get_task(rows[source_index])
-            rows[source_index] += 1
+        task, rows[source_index] = self._read_task(number, source_index, rows[source_index])
         taken[source_index] += 1
         self.position = StreamPosition(tuple(taken), tuple(rows))
 
         batch_seed = derive_seed(self._seed, batch_id + 1)
         seed = derive_seed(batch_seed, task_id)
         return source_index, replace(task, batch_id=batch_id, task_id=task_id, seed=seed)
+
+    def _read_task(self, number: int, source_index: int, position: int) -> tuple[Task, int]:
+        """Returns the task of the group with this number, and the source's position after it."""
+        task = None
+        while task is None:
+            task = self._sources[source_index].get_task(position)
+            position += 1
+        return task, position
 
 
 def choose_source(weights: Sequence[float], taken: Sequence[int]) -> int:

@@ -1,7 +1,7 @@
 """Streams data that is too big to read at the start."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from deepspeed_rl.data.files import LocatedRows
@@ -83,6 +83,11 @@ class RowStream:
             if index < self._chunk_start + self._chunk_size:
                 self._table = self._build_table(iter(chunk), self.first)
         return self._table, index - self._chunk_start, index - self._pass_start
+
+    def iter_locations(self) -> Iterator[tuple[str, int]]:
+        """Reads the data once more, from its start, and yields each row's location."""
+        for prefix, number, _ in self._read():
+            yield prefix, number
 
     def _rewind(self, first: TaskTable | None) -> None:
         self._rows = self._read()

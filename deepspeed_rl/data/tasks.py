@@ -8,7 +8,7 @@ import math
 import pickle
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -211,6 +211,9 @@ class TaskTable:
     def iter_rows(self) -> LocatedRows:
         for index in range(len(self)):
             yield self._location_prefixes[index], self._location_numbers[index], self.row(index)
+
+    def iter_locations(self) -> Iterator[tuple[str, int]]:
+        return zip(self._location_prefixes, self._location_numbers, strict=True)
 
     def answer(self, index: int) -> Any:
         return normalize_answer(get_column(self.row(index), self.answer_path))

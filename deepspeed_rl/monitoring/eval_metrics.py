@@ -98,11 +98,25 @@ def _choose_pass_label(samples: list[SampleScores], source: Source, settings: Ev
 
 def _score_group(group: Group, source: Source, settings: EvalSettings) -> _ScoredGroup:
     samples = _read_group_scores(group, source, settings.sampling.n_samples_per_prompt)
+    return _ScoredGroup(group, samples, _select_deciding_scores(group, samples, source, settings))
+
+
+def find_passed_samples(group: Group, source: Source, settings: EvalSettings) -> list[bool]:
+    """Returns whether each sample passes, leaving out those to which the reward does not apply."""
+    weights = source.reward.weights if source.reward else {}
+    samples = [_read_episode_scores(episode, weights) for episode in group.episodes]
+    scores = _select_deciding_scores(group, samples, source, settings)
+    return [score >= settings.pass_reward - _PASS_TOLERANCE for score in scores]
+
+
+def _select_deciding_scores(
+    group: Group, samples: list[SampleScores], source: Source, settings: EvalSettings
+) -> list[float]:
     label = _choose_pass_label(samples, source, settings)
     if group.status.ok and not any(episode[-1].scores for episode in group.episodes):
         # The workflow has given the rewards itself.
         label = TOTAL
-    return _ScoredGroup(group, samples, [scores[label] for scores in samples if label in scores])
+    return [scores[label] for scores in samples if label in scores]
 
 
 def _split_by_name(

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from deepspeed_rl.checkpoint.saved_groups import SavedCalls
 from deepspeed_rl.data.order import StreamPosition
@@ -13,6 +13,9 @@ from deepspeed_rl.trainer.dispatch import BatchLimits
 from deepspeed_rl.trainer.learner import ModelEngine, UseReference
 from deepspeed_rl.types import Group, Result
 from deepspeed_rl.workflows.sources import Source
+
+if TYPE_CHECKING:
+    from deepspeed_rl.curriculum.task_stream import SampledTaskStream
 
 # JSON values that go into a checkpoint's manifest. Their keys are a stored format.
 BatchSourceState: TypeAlias = dict[str, Any]
@@ -26,9 +29,13 @@ class BatchSource(Protocol):
 
     Attributes:
         generates: True if an engine generates the batches, and False if the data holds them.
+        sampled_tasks: Draws the tasks, if the curriculum or a user's sampler chooses the rows.
     """
 
     generates: bool
+
+    @property
+    def sampled_tasks(self) -> "SampledTaskStream | None": ...
 
     def next_batch(self) -> tuple[dict[int, Group], Metrics]:
         """Returns this rank's groups by their index in the step, and the whole step's metrics."""

@@ -40,6 +40,7 @@ from deepspeed_rl.types import Group, Result, Status, episode_reward
 from deepspeed_rl.workflows.sources import Source
 
 if TYPE_CHECKING:
+    from deepspeed_rl.curriculum.task_stream import SampledTaskStream
     from deepspeed_rl.trainer.oversampling import Oversampler
 
 # Training stops after this many groups in a row without a reward, or two steps' worth.
@@ -63,6 +64,10 @@ def summarize_group(group: Group, algorithm: Algorithm) -> GroupSummary:
     return GroupSummary(status.ok, status.message, len(rewards), status.is_unusable, has_signal)
 
 
+def _has_signal(group: Group) -> bool:
+    return summarize_group(group).distinct_rewards > 1
+
+
 class RolloutCollector:
     """A `BatchSource` whose batches the policy samples.
 
@@ -79,6 +84,7 @@ class RolloutCollector:
         heartbeat: Heartbeat,
         algorithm: Algorithm,
         oversampler: "Oversampler | None" = None,
+        sampled_tasks: "SampledTaskStream | None" = None,
     ) -> None:
         self.engine = worker.server.engine
         self._rl = rl
@@ -86,7 +92,8 @@ class RolloutCollector:
         self._worker = worker
         self._algorithm = algorithm
         self._heartbeat = heartbeat
-        self._tasks = TaskStream(sources, rl.seed, rl.prompts_per_step)
+        self.sampled_tasks = sampled_tasks
+        self._tasks = sampled_tasks or TaskStream(sources, rl.seed, rl.prompts_per_step)
         self._staleness = StalenessManager(rl.prompts_per_step, rl.max_staleness, rl.steps)
         self._oversampler = oversampler
 
@@ -160,6 +167,8 @@ class RolloutCollector:
         )
         if self._oversampler:
             metrics["tasks/aborted"] = num_aborted
+        if self.sampled_tasks:
+            metrics |= self.sampled_tasks.finish_batch([*groups.values(), *dropped], _has_signal)
         metrics["time/flip"] = self._worker.flip_seconds
         metrics["rollout/decode_steps"] = max(stats["decode_steps"] for stats in rank_stats)
         metrics["rollout/prefill_tokens"] = sum(stats["prefill_tokens"] for stats in rank_stats)

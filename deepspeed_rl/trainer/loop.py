@@ -289,11 +289,17 @@ class TrainingLoop:
             history = [*history, state.metrics]
         # A run that a callback has shortened is not finished.
         is_finished = is_last and state.steps >= self._rl.steps
+        self._write_pass_rates()
         if self._checkpointer.save(history, self._user_snapshot, is_finished):
             state.metrics["time/save"] = collectives.get_synchronized_time() - start_time
             self._callbacks.call("on_checkpoint", state, self._job.checkpoints.get_path(state.step))
 
+    def _write_pass_rates(self) -> None:
+        if sampled_tasks := self._step.batch_source.sampled_tasks:
+            collectives.run_on_rank0(sampled_tasks.write_pass_rates)
+
     def _save_final_model(self) -> None:
+        self._write_pass_rates()
         self._step.models.unshard_user_model()
         self._write_model(self._job.folder.final)
         self._callbacks.call("on_save", self._state, self._job.folder.final)

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig
     from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+    from deepspeed_rl.curriculum.sampler import Sampler
     from deepspeed_rl.data.supervised.batches import ScoreReplies
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Trainer:
         env: Makes the environment that the policy acts in.
         tools: Functions that the model may call.
         callbacks: Objects with some of the methods of `Callback`.
+        sampler: A `Sampler` or its class, which chooses the training rows.
         lora: peft's config for an adapter, which is trained instead of the model.
         reference: A loaded model that DPO and `kl_coef` compare with. It is not trained.
         reference_weights: For a loaded model that has been trained already, the earlier values of
@@ -80,6 +82,7 @@ class Trainer:
         env: UserValue = None,
         tools: Sequence[Callable[..., UserValue]] | None = None,
         callbacks: Sequence[Callback] = (),
+        sampler: "Sampler | type[Sampler] | None" = None,
         lora: "LoraConfig | None" = None,
         reference: "PreTrainedModel | None" = None,
         reference_weights: ReferenceWeights | None = None,
@@ -97,7 +100,9 @@ class Trainer:
             merge = bool(config.rl.lora and config.rl.lora.merge)
             rl = replace(config.rl, lora=LoraSettings(**convert_lora_config(lora), merge=merge))
             config = replace(config, rl=rl)
-        objects = UserObjects(data, eval_data, reward, workflow, env, tools, row_order, conventions)
+        objects = UserObjects(
+            data, eval_data, reward, workflow, env, tools, row_order, conventions, sampler
+        )
         with record_loaded_code() as loaded_code:
             self._job = prepare_job(config, model, tokenizer, objects, make_algorithm=algorithm)
         if undecayed is not None:

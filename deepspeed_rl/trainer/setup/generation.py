@@ -49,7 +49,14 @@ def build_batch_source(
         from deepspeed_rl.trainer.setup.oversampling import build_oversampler
 
         oversampler = build_oversampler(job, plan, worker.runner)
-    return RolloutCollector(rl, job.sources, worker, heartbeat, job.algorithm, oversampler)
+    sampled_tasks = None
+    if plan and (rl.curriculum or job.sampler is not None):
+        from deepspeed_rl.curriculum.task_stream import SampledTaskStream
+
+        sampled_tasks = SampledTaskStream(rl, job.sources, job.sampler)
+    return RolloutCollector(
+        rl, job.sources, worker, heartbeat, job.algorithm, oversampler, sampled_tasks
+    )
 
 
 def launch_rewards(job: Job, stack: ExitStack) -> None:

@@ -58,6 +58,7 @@ class RunFeatures(NamedTuple):
     objects: UserObjects
     tokenizer: PreTrainedTokenizerBase
     has_images: bool
+    has_pass_rates: bool
 
 
 def find_idle_settings(config: Config, run: RunFeatures) -> dict[str, str]:
@@ -157,10 +158,16 @@ def _find_in_algorithm(rl: Settings, run: RunFeatures) -> Iterator[IdleKeys]:
 
 def _find_in_sampling(rl: Settings, run: RunFeatures) -> Iterator[IdleKeys]:
     if not any(source.evaluates for source in run.sources):
-        yield IdleKeys("rl", "eval", "without rl.data.eval or rl.env.eval_episodes")
+        reason = "without rl.data.eval or rl.env.eval_episodes"
+        if run.has_pass_rates:
+            yield IdleKeys("rl.eval", "every sampling", reason)
+        else:
+            yield IdleKeys("rl", "eval", reason)
+    if rl.curriculum and not rl.curriculum.max_skip:
+        yield IdleKeys("rl.curriculum", "skip_easy skip_hard", "while rl.curriculum.max_skip is 0")
     if rl.eval_sampling.temperature <= 0:
         yield IdleKeys("rl.eval.sampling", "top_p top_k min_p", "on greedy decoding")
-    if rl.eval.sampling.n_samples_per_prompt == 1:
+    if rl.eval.sampling.n_samples_per_prompt == 1 and not run.has_pass_rates:
         reason = "without pass@k, which needs rl.eval.sampling.n_samples_per_prompt above 1"
         yield IdleKeys("rl.eval", "pass_reward", reason)
 

@@ -56,6 +56,7 @@ from deepspeed_rl.trainer.setup.models import apply_adapter
 from deepspeed_rl.workflows.sources import Source, SourceContext, UserObjects, build_sources
 
 if TYPE_CHECKING:
+    from deepspeed_rl.curriculum.sampler import Sampler
     from deepspeed_rl.data.lazy_image_reader import LazyImageReader
     from deepspeed_rl.trainer.supervised.epochs import EpochPlan
     from deepspeed_rl.trainer.supervised.job import SupervisedJob
@@ -81,6 +82,8 @@ class Job:
     rank_error: InputError | None = None
     # This is what SFT and DPO do in another way than RL.
     supervised: "SupervisedJob | None" = None
+    # This is a user's own, from `rl.sampler` or from Python.
+    sampler: "Sampler | None" = None
 
     @property
     def evaluates(self) -> bool:
@@ -316,7 +319,13 @@ def prepare_job(
         rl, config.folder, vocabulary, limits, reward_context, stored_identity, images
     )
     sources = build_sources(objects, source_context)
-    job_checks.check_pass_rule(rl.eval, sources)
+    sampler = None
+    chooses_rows = bool(rl.curriculum or rl.sampler) or objects.sampler is not None
+    if chooses_rows:
+        from deepspeed_rl.curriculum.checks import prepare_sampler
+
+        sampler = prepare_sampler(config, objects.sampler, sources)
+    job_checks.check_pass_rule(rl.eval, sources, chooses_rows)
     supervised = None
     if rl.algorithm.is_supervised:
         supervised = _build_supervised_job(rl, sources, stored_identity)
@@ -364,8 +373,9 @@ def prepare_job(
         cluster,
         rank_error,
         supervised,
+        sampler,
     )
-    features = RunFeatures(sources, objects, tokenizer, image_reader is not None)
+    features = RunFeatures(sources, objects, tokenizer, image_reader is not None, chooses_rows)
     idle_settings = find_idle_settings(config, features)
     if idle_settings:
         refuse_idle_settings(idle_settings, job.identity, stored_identity)

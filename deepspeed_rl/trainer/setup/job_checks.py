@@ -143,9 +143,15 @@ def check_lora(config: Config, model: str | PreTrainedModel, is_4bit: bool) -> N
         lora_options.check_lora(config, model, is_4bit)
 
 
-def check_pass_rule(settings: EvalSettings, sources: Sequence[Source]) -> None:
-    """Checks that it is clear which reward decides whether an evaluation sample passes."""
-    evaluated = [source for source in sources if source.eval_sets]
+def check_pass_rule(
+    settings: EvalSettings, sources: Sequence[Source], has_pass_rates: bool
+) -> None:
+    """Checks that it is clear which reward decides whether a sample passes.
+
+    With `has_pass_rates`, the rule applies to the training rows too.
+    """
+    evaluated = [each for each in sources if each.eval_sets or (has_pass_rates and each.table)]
+    subject = "A pass rate" if has_pass_rates else "Evaluation"
     reward_weights = [source.reward.weights for source in evaluated if source.reward]
     labels: list[str] = []
     for weights in reward_weights:
@@ -159,7 +165,7 @@ def check_pass_rule(settings: EvalSettings, sources: Sequence[Source]) -> None:
         num_terms = sum(weight != 0 for weight in weights.values())
         if weights.keys().isdisjoint(settings.pass_on_names) and num_terms > 1:
             warn_once(
-                f"Evaluation adds up {', '.join(weights)}, so a wrong answer may pass or a right "
+                f"{subject} adds up {', '.join(weights)}, so a wrong answer may pass or a right "
                 "one fail, and the sum is the evaluation's score. Name the reward that counts in "
                 "rl.eval.pass_on."
             )

@@ -28,6 +28,7 @@ _REPLACED_KEYS = {
     "env": "rl.env.id",
     "tools": "rl.tools",
     "row_order": "rl.data.shuffle",
+    "sampler": "rl.sampler",
 }
 
 
@@ -66,6 +67,8 @@ def describe_job(job: Job, num_examples: int) -> str:
         f"ZeRO stage {job.deepspeed.stage}, on {hardware}"
     ]
     lines.append(f"method:   {_describe_algorithm(job)}")
+    if job.config.rl.curriculum or job.sampler is not None:
+        lines.append(f"sampler:  {_describe_sampler(job)}")
     for name in job.config.origin.passed:
         key = _REPLACED_KEYS[name]
         if key in job.config.find_chosen_keys():
@@ -92,6 +95,17 @@ def _describe_algorithm(job: Job) -> str:
     updates = rl.algorithm.epochs * step_size // job.deepspeed.update_size
     plural = "" if updates == 1 else "s"
     return f"{', '.join(terms)}; {updates} update{plural} a step"
+
+
+def _describe_sampler(job: Job) -> str:
+    curriculum = job.config.rl.curriculum
+    text = get_object_name(job.sampler)
+    if curriculum:
+        text = f"the curriculum, which skips a row up to {curriculum.max_skip:.0%} of the time"
+    without_rows = [repr(each.name) for each in job.sources if each.name and not each.table]
+    if without_rows:
+        text += f"; not for {', '.join(without_rows)}, without rows"
+    return text
 
 
 def _describe_source(job: Job, source: Source, num_examples: int) -> Iterator[str]:

@@ -51,6 +51,7 @@ class SupervisedBatchSource:
     """
 
     generates = False
+    sampled_tasks = None
 
     def __init__(
         self,

@@ -87,6 +87,7 @@ class GivenBatchSource:
     """A `BatchSource` without groups. The step finds what has been read in `batches`."""
 
     generates = False
+    sampled_tasks = None
 
     def __init__(self, settings: AlgorithmSettings, source: BatchesSource) -> None:
         self._settings = settings

@@ -26,7 +26,7 @@ def build_sources(given: UserObjects, context: SourceContext) -> list[Source]:
         source = _build_source("", 1, rl, "rl", given, context)
         source.row_order = given.row_order
         return [source]
-    if any(value is not None for value in vars(given).values()):
+    if any(value is not None for name, value in vars(given).items() if name != "sampler"):
         raise InputError(
             "With rl.sources, each source names its own data, reward and workflow. "
             "Pass none to Trainer."

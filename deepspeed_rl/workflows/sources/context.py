@@ -46,6 +46,7 @@ class UserObjects:
     tools: Sequence[Callable[..., UserValue]] | None = None
     row_order: RowOrder | None = None
     conventions: Conventions | None = None
+    sampler: UserValue = None
 
 
 @dataclass(frozen=True)

@@ -99,9 +99,15 @@ class Source:
         if not self.table:
             return self.make_task_without_row()
         if self.stream:
-            task = self.stream.get_task(index)
-        else:
-            task = self.table.get(self.select_row(index))
+            return self._prepare_training_task(self.stream.get_task(index))
+        return self.get_row_task(self.select_row(index))
+
+    def get_row_task(self, row_index: int) -> Task | None:
+        """Returns the training task of a row of `table`, or None if its prompt is too long."""
+        assert self.table
+        return self._prepare_training_task(self.table.get(row_index))
+
+    def _prepare_training_task(self, task: Task | None) -> Task | None:
         if task is not None:
             return self.attach_workflow_and_reward(task)
         if self.settings.data.overlong == "refuse":

@@ -1,0 +1,1 @@
+"""Chooses the training rows by their results: `rl.curriculum`, and users' own samplers."""
