@@ -64,10 +64,6 @@ def summarize_group(group: Group, algorithm: Algorithm) -> GroupSummary:
     return GroupSummary(status.ok, status.message, len(rewards), status.is_unusable, has_signal)
 
 
-def _has_signal(group: Group) -> bool:
-    return summarize_group(group).distinct_rewards > 1
-
-
 class RolloutCollector:
     """A `BatchSource` whose batches the policy samples.
 
@@ -168,7 +164,8 @@ class RolloutCollector:
         if self._oversampler:
             metrics["tasks/aborted"] = num_aborted
         if self.sampled_tasks:
-            metrics |= self.sampled_tasks.finish_batch([*groups.values(), *dropped], _has_signal)
+            examined = [*groups.values(), *dropped]
+            metrics |= self.sampled_tasks.finish_batch(examined, self._algorithm.has_signal)
         metrics["time/flip"] = self._worker.flip_seconds
         metrics["rollout/decode_steps"] = max(stats["decode_steps"] for stats in rank_stats)
         metrics["rollout/prefill_tokens"] = sum(stats["prefill_tokens"] for stats in rank_stats)

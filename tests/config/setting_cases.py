@@ -22,6 +22,10 @@ def slow(completions, **_):
     time.sleep(0.05 * any(sum(map(ord, str(text))) % 3 == 0 for text in completions))
     return variety(completions)
 
+class FirstRow:
+    def choose(self, candidate):
+        return 0
+
 class Game:
     def __init__(self, opening="1+"):
         self.opening = opening
@@ -174,6 +178,7 @@ LORA = {"rl.lora": {}}
 GROUPS = {"rl.eval.sampling.n_samples_per_prompt": 4}
 STRINGS = {"rl.data.prompt_key": "text"}
 SLOW_REWARD = {"rl.reward": "user.py:slow"}
+EQUAL_REWARDS = {"rl.reward": "user.py:mostly_equal", "rl.curriculum": {}, "rl.steps": 6}
 STEP_LR = {"type": "StepLR", "params": {"step_size": 1}}
 SGD = {"type": "SGD", "params": {"lr": 0.3}}
 TRAINED_CRITIC = PPO | {"rl.algorithm.critic.optimizer": SGD}
@@ -329,6 +334,10 @@ CASES = {
     "rl.tool_parser": Case(
         "user.py:always_calls", {"rl.tools": ["user.py:add"], "rl.workflow_args": {"max_turns": 2}}
     ),
+    "rl.curriculum.skip_easy": Case(0.0, EQUAL_REWARDS, is_limit=True),
+    "rl.curriculum.skip_hard": Case(0.0, EQUAL_REWARDS | {"rl.eval.pass_reward": 2}, is_limit=True),
+    "rl.curriculum.max_skip": Case(0.0, EQUAL_REWARDS, is_limit=True),
+    "rl.sampler": Case("user.py:FirstRow"),
     "rl.sources.0.name": Case("sums", mode="mixture"),
     "rl.sources.0.weight": Case(9.0, mode="mixture"),
 }
@@ -388,6 +397,7 @@ ACCEPTED_IN = {
     """,
     "rows mixture": """
         rl.reward_timeout rl.reward_timeout_score rl.eval.pass_on
+        rl.curriculum.skip_easy rl.curriculum.skip_hard rl.curriculum.max_skip rl.sampler
     """,
     "rows environment mixture sft dpo": """
         rl.eval.every

@@ -151,7 +151,11 @@ def check_pass_rule(
     With `has_pass_rates`, the rule applies to the training rows too.
     """
     evaluated = [each for each in sources if each.eval_sets or (has_pass_rates and each.table)]
-    subject = "A pass rate" if has_pass_rates else "Evaluation"
+    subject = "Evaluation"
+    consequence = ", and the sum is the evaluation's score"
+    if not any(source.eval_sets for source in sources):
+        subject = "The pass rate"
+        consequence = ""
     reward_weights = [source.reward.weights for source in evaluated if source.reward]
     labels: list[str] = []
     for weights in reward_weights:
@@ -166,8 +170,7 @@ def check_pass_rule(
         if weights.keys().isdisjoint(settings.pass_on_names) and num_terms > 1:
             warn_once(
                 f"{subject} adds up {', '.join(weights)}, so a wrong answer may pass or a right "
-                "one fail, and the sum is the evaluation's score. Name the reward that counts in "
-                "rl.eval.pass_on."
+                f"one fail{consequence}. Name the reward that counts in rl.eval.pass_on."
             )
 
 
