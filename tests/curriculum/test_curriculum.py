@@ -177,7 +177,7 @@ def test_pass_rates_are_the_rewards_own_and_index_the_users_files(
 
 def choose_variant(config, name):
     sampler = config["rl"]["reward"].replace("by_kind", "RetryHard")
-    dynamic = {"dynamic_sampling": True, "max_sampling_tries": 2}
+    dynamic = {"dynamic_sampling": True, "max_sampling_tries": 2, "oversampling": True}
     variants = {
         "curriculum": {"curriculum": True, "algorithm": dynamic},
         "stale curriculum": {"curriculum": True, "max_staleness": 1},
