@@ -20,7 +20,7 @@ from deepspeed_rl.speed.rates import Rates
 from deepspeed_rl.speed.run_costs import RunCosts
 from deepspeed_rl.trainer.dispatch import DUMMY_ROW
 from deepspeed_rl.trainer.setup.models import Models
-from deepspeed_rl.types import Group
+from deepspeed_rl.types import Group, PromptImage
 
 
 class SpeedMeter:
@@ -83,7 +83,8 @@ class SpeedMeter:
         if is_policy and is_training:
             self._trained_tokens += num_actions
         if self._rates:
-            tokens = floor.find_distinct_tokens([row.tokens[:-1] for row in rows], num_actions)
+            inputs = [_mark_images(row.tokens[:-1], row.images) for row in rows]
+            tokens = floor.find_distinct_tokens(inputs, num_actions)
             count_flops = floor.count_training_flops if is_training else floor.count_forward_flops
             self._flops += count_flops(cost, tokens)
 
@@ -99,7 +100,8 @@ class SpeedMeter:
                 group_indices.append(len(prompts))
                 lengths.append(sum(sum(sequence.turn_lengths) for sequence in episode))
             first = group.episodes[0][0]
-            prompts.append(first.as_array("tokens")[: first.as_array("action_mask").argmax()])
+            keys = _mark_images(first.as_array("tokens"), first.images)
+            prompts.append(keys[: first.as_array("action_mask").argmax()])
         if not prompts:
             return 0.0
         replies = floor.Replies(
@@ -109,3 +111,13 @@ class SpeedMeter:
         prefill = floor.count_forward_flops(policy, floor.find_distinct_tokens(prompts))
         decode_seconds = floor.compute_decode_seconds(policy, replies, rates, self._decode_copies)
         return prefill / rates.flops + decode_seconds
+
+
+def _mark_images(tokens: np.ndarray, images: Sequence[PromptImage]) -> np.ndarray:
+    """Different images have equal placeholder tokens, but are no common prefix."""
+    if not images:
+        return tokens
+
+    from deepspeed_rl.model.image_embeddings import mix_in_image_hashes
+
+    return mix_in_image_hashes(tokens.astype(np.int64), images)

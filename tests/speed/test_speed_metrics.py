@@ -1,16 +1,24 @@
 """A run's tokens a second and its floor, against sums over the samples that it has logged."""
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import ranks
 import tiny
 import torch
 
 from deepspeed_rl import Trainer
+from deepspeed_rl.model.policy import Row
+from deepspeed_rl.speed.model_cost import ModelCost
 from deepspeed_rl.speed.rates import Rates, measure_rates
+from deepspeed_rl.speed.run_costs import RunCosts
 from deepspeed_rl.trainer.setup import training
+from deepspeed_rl.trainer.speed_meter import SpeedMeter
+from deepspeed_rl.types import Experience, PromptImage
 
 # With such a bandwidth only the operations count.
 RATES = Rates(bandwidth=1e18, flops=1e9)
@@ -77,6 +85,30 @@ def test_a_reference_a_critic_and_each_epoch_count(config, monkeypatch, caplog):
     assert metrics["time/floor"] == pytest.approx(flops / RATES.flops)
     assert f"time/floor_share {metrics['time/floor_share']:.4g}" in caplog.text
     assert "time/tokens_per_s" in caplog.text
+
+
+@pytest.mark.parametrize(("second_image", "distinct_tokens"), [(1 << 60, 4), (2 << 60, 1 + 2 * 3)])
+def test_different_images_are_no_common_prefix(monkeypatch, second_image, distinct_tokens):
+    monkeypatch.setattr("deepspeed_rl.distributed.collectives.all_reduce_sum", lambda local: local)
+    monkeypatch.setattr("deepspeed_rl.distributed.collectives.get_world_size", lambda: 1)
+    # A token takes one second in a forward pass.
+    cost = ModelCost(RATES.flops / 2, 0, 0, False, 0, 0, 0, [], 0, 0)
+    meter = SpeedMeter(RunCosts(cost, cost, None, None), RATES, decode_copies=1)
+    tokens, mask = [1, 9, 9, 2, 3], [False] * 4 + [True]
+    images = [[PromptImage(key, (1, 1), b"", 1, 3)] for key in (1 << 60, second_image)]
+    groups = [
+        SimpleNamespace(episodes=[[Experience(tokens, mask, turn_lengths=[1], images=each)]])
+        for each in images
+    ]
+    engine = torch.nn.Identity()
+    models = SimpleNamespace(
+        policy=SimpleNamespace(engine=engine), frozen_reference=None, teacher=None, critic=None
+    )
+    with ExitStack() as stack, torch.no_grad():
+        meter.watch(models, stack)
+        engine([Row(np.array(tokens), np.array(mask), images=each) for each in images])
+    # Prefill and the pass each compute the prompts, and two tokens are decoded.
+    assert meter.compute_metrics(groups, 1)["time/floor"] == pytest.approx(2 * distinct_tokens + 2)
 
 
 def train_on_a_rank(config):
