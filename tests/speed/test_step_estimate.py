@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import user_code
 from transformers import AutoConfig
 
 from deepspeed_rl import Trainer, cli
@@ -38,15 +39,23 @@ def decode_seconds(groups):
 
 
 @pytest.fixture
-def estimate(config):
+def make_estimate(config):
     del config["rl"]["data"]
     config["rl"]["prompts_per_step"] = 4
     prompts = [{"prompt": "1" * length, "answer": "1"} for length in (3, 9)]
 
-    def estimate(*overrides, ranks=1, data=prompts, rates=RATES):
+    def make_estimate(*overrides, ranks=1, data=prompts, rates=RATES):
         cluster = Cluster(ranks, gpu_gib=8)
         job = prepare_job(read_config(config, overrides), None, None, UserObjects(data), cluster)
-        return {phase.name: phase for phase in StepEstimate(job, job.plan_memory(), rates).phases}
+        return StepEstimate(job, job.plan_memory(), rates)
+
+    return make_estimate
+
+
+@pytest.fixture
+def estimate(make_estimate):
+    def estimate(*overrides, **options):
+        return {phase.name: phase for phase in make_estimate(*overrides, **options).phases}
 
     return estimate
 
@@ -76,6 +85,52 @@ def test_the_plan_adds_to_the_estimate_and_not_to_the_floor(estimate):
 def test_each_limit_on_the_batch_makes_waves(estimate, limit):
     rollout = estimate(f"rl.{limit}")["rollout"]
     assert rollout.estimate == pytest.approx((PREFILL + 2 * decode_seconds(2)) / 0.6)
+
+
+def test_an_environments_pool_makes_waves(estimate, config):
+    del config["rl"]["reward"]
+    config["rl"]["env"] = {"id": f"{user_code.__file__}:Digits"}
+    pooled = estimate("rl.env.pool_size=4", data=None)["rollout"]
+    assert pooled == estimate("rl.rollout.max_batch_size=4", data=None)["rollout"]
+    assert "4 fit at once" in pooled.note
+
+
+@pytest.mark.parametrize(
+    ("setting", "ranks", "tokens"),
+    [
+        ("train_micro_batch_size_per_gpu=1", 1, 16 * (6 + 8)),
+        ("rl.micro_batch_tokens=20", 1, 8 * (6 + 2 * 8)),
+        ("rl.algorithm.updates=8", 1, 8 * (6 + 2 * 8)),
+        ("rl.prompts_per_step=4", 8, 6 + 2 * 8),
+        ("rl.prompts_per_step=4", 3, 2 * (6 + 4 * 8)),
+    ],
+)
+def test_the_busiest_rank_computes_a_prompt_once_a_micro_batch(estimate, setting, ranks, tokens):
+    assert estimate(setting, ranks=ranks)["update"].note == f"{tokens} tokens"
+
+
+def test_zero_2_without_room_reduces_after_every_micro_batch(estimate, monkeypatch):
+    settings = "zero_optimization.stage=2", "train_micro_batch_size_per_gpu=2"
+    half_a_model = 4 * ALL_WEIGHTS / 2 / RATES.link / 0.6
+    assert estimate(*settings, ranks=2)["traffic"].estimate == pytest.approx(3 * half_a_model)
+    monkeypatch.setattr("deepspeed_rl.memory.batch_plan.BatchPlan._count_spare_bytes", lambda _: 0)
+    traffic = estimate(*settings, ranks=2)["traffic"]
+    assert traffic.estimate == pytest.approx((4 * 2 + 1) * half_a_model)
+
+
+def test_the_text_names_the_settings_that_are_not_counted(make_estimate, config, tmp_path):
+    del config["zero_optimization"]
+    assert str(make_estimate()).endswith("checkpoints; rewards")
+
+    offload = {"device": "nvme", "nvme_path": str(tmp_path)}
+    config["zero_optimization"] = {"stage": 3, "offload_param": offload}
+    config["flops_profiler"] = {"enabled": True}
+    settings = "rl.fast_paths.sampler=false", "rl.compile=false", "rl.rollout.prefill_tokens=64"
+    text = " ".join(str(make_estimate(*settings)).split())
+    assert text.endswith(
+        "offloading; the effect of rl.compile, rl.fast_paths, rl.rollout.prefill_tokens, "
+        "zero_optimization beyond its stage, flops_profiler"
+    )
 
 
 @pytest.mark.parametrize(("graphs", "layer_seconds"), [("true", 25e-6), ("false", 0.5e-3)])

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from deepspeed_rl.config.optimizer import offloads
 from deepspeed_rl.machine.cards import CardSpec, find_card, identify_card
+from deepspeed_rl.memory.decoding import CacheSize
 from deepspeed_rl.memory.optimizer import OptimizerMemory
 from deepspeed_rl.memory.plan import MemoryPlan
 from deepspeed_rl.memory.usage import format_bytes
@@ -20,6 +22,8 @@ from deepspeed_rl.speed.model_cost import ModelCost
 from deepspeed_rl.speed.rates import TOO_SMALL_TO_MEASURE, Rates, find_rates, get_published_rates
 from deepspeed_rl.speed.run_costs import count_run_costs
 from deepspeed_rl.trainer.setup.job import Job
+from deepspeed_rl.trainer.setup.uncounted_settings import list_uncounted_settings
+from deepspeed_rl.workflows.workflow import Environment
 
 # All these figures are assumptions, which no GPU has confirmed.
 
@@ -116,12 +120,19 @@ class StepEstimate:
         step_size = self._rl.prompts_per_step * self._samples
         self._mini_batches = math.ceil(step_size / job.deepspeed.update_size)
 
-        # A rank's part of a step has `count` times the `tokens` of each pair.
-        groups = self._rl.prompts_per_step / self._ranks
         if job.supervised:
+            chunks_per_group = 1
             rows = job.supervised.sample_rows()
         else:
-            rows = [(self._make_replies(self._samples).sequences, 1.0)]
+            # Each chunk of a group computes the prompt again.
+            chunk_rows = self._count_chunk_rows()
+            chunks_per_group = math.ceil(self._samples / chunk_rows)
+            lengths = [self._new_tokens] * self._samples
+            rows = [(floor.group_replies(lengths, chunk_rows, self._prompt_tokens).sequences, 1.0)]
+        step_chunks = self._rl.prompts_per_step * chunks_per_group
+        self._chunks_per_update = math.ceil(step_chunks / self._mini_batches / self._ranks)
+        groups = self._mini_batches * self._chunks_per_update / chunks_per_group
+        # The rank's part of a step has `count` times the `tokens` of each pair.
         self._batch = [(tokens, share * groups) for tokens, share in rows]
         self._num_tokens = sum(tokens.num_tokens * count for tokens, count in self._batch)
 
@@ -156,6 +167,38 @@ class StepEstimate:
     def _make_replies(self, rows: int) -> floor.Replies:
         return floor.group_replies([self._new_tokens] * rows, self._samples, self._prompt_tokens)
 
+    def _count_chunk_rows(self) -> int:
+        """Returns how many samples of a group share a micro-batch, as `dispatch` splits them."""
+        deepspeed = self._job.deepspeed
+        room = self._plan.batches.token_budget - self._prompt_tokens
+        return min(
+            self._samples,
+            # A reply's last token is no input.
+            max(1, room // max(1, self._new_tokens - 1)),
+            deepspeed.micro_batch_size or self._samples,
+            math.ceil(deepspeed.update_size / self._ranks),
+        )
+
+    def _count_rows_at_once(self, cache: CacheSize) -> int:
+        """Returns how many samples one engine decodes together, under the lowest of all limits."""
+        rl = self._rl
+        tp_size = self._holdings.tensor_parallel
+        row_tokens = self._new_tokens + self._prompt_tokens / self._samples
+        limits = [cache.rows, cache.tokens / row_tokens]
+        if rl.sampling.continuous_batch_size:
+            limits.append(rl.sampling.continuous_batch_size)
+        if rl.max_concurrent_rollouts:
+            groups = math.ceil(rl.max_concurrent_rollouts / self._ranks) * tp_size
+            limits.append(min(groups, rl.max_concurrent_rollouts) * self._samples)
+        # Each rank has its own pool of an environment, and so has each of its Ray actors.
+        pools = tp_size * (rl.ray.runners if rl.ray else 1)
+        total_weight = sum(source.weight for source in self._job.sources)
+        for source in self._job.sources:
+            if isinstance(source.workflow, Environment) and source.weight:
+                episodes = pools * source.workflow.settings.pool_size
+                limits.append(episodes * total_weight / source.weight)
+        return max(1, int(min(limits)))
+
     def _estimate_rollout(self) -> Phase:
         assert self._plan.cache
         rows = self._plan.cache.demands[0].sequences
@@ -189,14 +232,7 @@ class StepEstimate:
         copies = 1 + self._rl.max_staleness
         least = prefill + floor.compute_decode_seconds(policy, replies, rates, copies)
 
-        cache = cache_plan.size
-        row_tokens = self._new_tokens + self._prompt_tokens / self._samples
-        fitting_rows = max(1, min(cache.rows, int(cache.tokens / row_tokens)))
-        if self._rl.sampling.continuous_batch_size:
-            fitting_rows = min(fitting_rows, self._rl.sampling.continuous_batch_size)
-        if self._rl.max_concurrent_rollouts:
-            groups = math.ceil(self._rl.max_concurrent_rollouts / self._ranks) * tp_size
-            fitting_rows = min(fitting_rows, groups * self._samples)
+        fitting_rows = self._count_rows_at_once(cache_plan.size)
         # With stale groups, the next steps' rows fill whatever room is left.
         waves = math.ceil(copies * rows / fitting_rows)
         wave = self._make_replies(math.ceil(copies * rows / waves))
@@ -278,6 +314,8 @@ class StepEstimate:
         epochs = self._rl.algorithm.epochs
         is_sharded = self._job.deepspeed.stage == 3
         micro_batches = self._count_micro_batches()
+        reduces_once = self._job.deepspeed.stage < 2 or self._plan.batches.reduces_once
+        reductions = self._mini_batches if reduces_once else micro_batches
         received = 0.0
         if is_sharded and self._decodes:
             received += spec.num_parameters
@@ -289,15 +327,17 @@ class StepEstimate:
                 received += epochs * micro_batches * (2 * weights + work.optimizer.trained)
             elif work.optimizer:
                 # Gradients are reduced in fp32, and the new weights are gathered.
-                received += epochs * self._mini_batches * 3 * work.optimizer.trained
+                received += epochs * (2 * reductions + self._mini_batches) * work.optimizer.trained
         received *= 1 - 1 / self._ranks
 
         latency = 0.0
         if self._decodes and holdings.tensor_parallel > 1:
             all_reduces = 2 * len(spec.layers) + 1
-            actions = sum(tokens.num_actions * count for tokens, count in self._batch)
-            hidden_states = 2 * all_reduces * self._num_tokens * spec.hidden_size
-            received += (holdings.tensor_parallel - 1) * (hidden_states + actions * spec.vocab_size)
+            group = self._make_replies(self._samples).sequences
+            hidden_states = 2 * all_reduces * group.num_tokens * spec.hidden_size
+            logits = group.num_actions * spec.vocab_size
+            groups = self._rl.prompts_per_step / self._ranks
+            received += (holdings.tensor_parallel - 1) * groups * (hidden_states + logits)
             latency = self._decode_steps * (all_reduces + 1) * COLLECTIVE_SECONDS
         size = received * holdings.number_bytes
         note = f"{format_bytes(size)} at {link / 1e9:,.0f} GB/s"
@@ -309,7 +349,8 @@ class StepEstimate:
         count = self._num_tokens / self._mini_batches / self._plan.batches.token_budget
         if deepspeed.micro_batch_size:
             count = max(count, deepspeed.update_size / self._ranks / deepspeed.micro_batch_size)
-        return self._mini_batches * math.ceil(count)
+        # A sequence that is over the budget is not split.
+        return self._mini_batches * min(math.ceil(count), self._chunks_per_update)
 
     def _list_assumptions(self) -> Iterator[str]:
         yield f"{EFFICIENCY:.0%} of {self._rates}"
@@ -344,10 +385,13 @@ class StepEstimate:
             yield "the vision tower"
         if self._holdings.is_quantized:
             yield "unpacking the weights in 4 bits"
-        if self._holdings.offloaded or self._plan.batches.activation_offload_bytes:
+        has_offload = any(offloads(job.deepspeed.config, what) for what in ("optimizer", "param"))
+        if has_offload or self._plan.batches.activation_offload_bytes:
             yield "offloading"
         if self._ranks > 1:
             yield "a slower network between machines" if self._rates.link else "traffic"
+        if keys := list_uncounted_settings(self._rl, job.deepspeed, self._holdings.on_gpu):
+            yield f"the effect of {', '.join(keys)}"
 
 
 def _find_mean_prompt_length(job: Job) -> int:
