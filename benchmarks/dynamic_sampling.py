@@ -10,6 +10,7 @@ the stub engine stands in for the model, so only the counts carry over.
 import argparse
 import asyncio
 import hashlib
+import logging
 import os
 import statistics
 import sys
@@ -59,7 +60,7 @@ def measure(args: argparse.Namespace, oversampling: bool, folder: str) -> dict[s
         "n_samples_per_prompt": workload.samples,
         "eos_token_ids": [],
     }
-    # Every reply ends at its length, so `mask_truncated` leaves the update nothing to do.
+    # Every reply ends at its length, so `mask_truncated` leaves the update next to nothing to do.
     algorithm = {"dynamic_sampling": True, "oversampling": oversampling, "mask_truncated": True}
     rl = {
         "output_dir": folder,
@@ -105,6 +106,8 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2, help="of a third row; 1 leaves it out")
     parser.add_argument("--alone", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    # The warnings would be about this benchmark's cut-off replies.
+    logging.getLogger("deepspeed_rl").setLevel("ERROR")
     if args.alone:
         row = measure(args, oversampling=True, folder=args.alone)
         if os.environ["RANK"] == "0":

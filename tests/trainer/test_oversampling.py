@@ -147,6 +147,17 @@ def test_two_ranks_train_on_the_same_groups(single_turn):
     assert read_samples(two_ranks) == read_samples(single_turn)
 
 
+@pytest.mark.gpu
+def test_a_gpu_oversamples_by_default(single_turn):
+    single_turn["rl"] |= {"steps": 2, "prompts_per_step": 2, "algorithm": dynamic(None)}
+    single_turn["rl"]["compile"] = False
+    single_turn["rl"]["rollout"]["compile"] = False
+    waves = runs.in_second_folder(single_turn, algorithm=dynamic(False))
+    assert all("tasks/aborted" in row for row in Trainer(single_turn).train())
+    Trainer(waves).train()
+    assert read_samples(single_turn) == read_samples(waves)
+
+
 @pytest.mark.parametrize("max_staleness", [0, 1])
 def test_extra_groups_are_cancelled_before_the_update_and_come_again(
     scripted_config, max_staleness
