@@ -22,7 +22,8 @@ from deepspeed_rl.trainer.callbacks import RunState
 
 ROOT = Path(__file__).parent.parent
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-TRAIN_ROWS = 64
+TRAIN_ROWS = 32
+LEARNING_RATE = 2e-5  # This is twice the quick start's, since the runs are short.
 EVALUATIONS = 4
 # Each of these is laid over the `rl` block of ds.json.
 RUNS: dict[str, dict[str, Any]] = {
@@ -71,10 +72,10 @@ class TokenBudget(Callback):
         self.curve.append(Point(state.step, self._tokens, state.evaluate()["eval/reward"]))
 
 
-def train(name: str, seed: int, budget: int, in_bf16: bool, folder: Path) -> list[Point]:
+def train(name: str, seed: int, budget: int, folder: Path) -> list[Point]:
     examples = ROOT / "examples/addition"
     config = json.loads((ROOT / "ds.json").read_text())
-    config["bf16"]["enabled"] = in_bf16
+    config["optimizer"]["params"]["lr"] = LEARNING_RATE
     config["rl"] |= RUNS[name] | {"seed": seed, "steps": 1000, "output_dir": str(folder)}
     del config["rl"]["data"]
     shutil.rmtree(folder, ignore_errors=True)
@@ -145,19 +146,18 @@ def main() -> None:
     )
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--tokens", type=int, default=16_000, help="what each run may sample")
-    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--tokens", type=int, default=12_000, help="what each run may sample")
     parser.add_argument("--folder", type=Path, default=ROOT / "runs/sample_efficiency")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    folder = args.folder / f"{args.tokens}-{'bf16' if args.bf16 else 'fp32'}"
+    folder = args.folder / str(args.tokens)
     folder.mkdir(parents=True, exist_ok=True)
 
     curves: dict[str, list[list[Point]]] = {name: [] for name in args.runs}
     for seed, name in itertools.product(args.seeds, args.runs):
         path = folder / f"{name}-{seed}.json"
         if not path.exists():
-            curve = train(name, seed, args.tokens, args.bf16, path.with_suffix(""))
+            curve = train(name, seed, args.tokens, path.with_suffix(""))
             path.write_text(json.dumps(curve))
         curves[name].append([Point(*point) for point in json.loads(path.read_text())])
     show(curves)
