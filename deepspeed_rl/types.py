@@ -179,6 +179,8 @@ class Experience:
         images: The images whose placeholder tokens are in `tokens`.
         failure: In an episode's last experience, why its workflow or its grading failed. Such an
             episode has the lowest reward of its group.
+        sampling_masks: If the sampler filters or bans tokens, those that it could choose among at
+            each action, serialized. `logprobs` are still those of the whole vocabulary.
     """
 
     tokens: list[int]
@@ -197,6 +199,7 @@ class Experience:
     routes: bytes = field(default=b"", repr=False)
     images: list[PromptImage] = field(default_factory=list)
     failure: str | None = None
+    sampling_masks: bytes = field(default=b"", repr=False)
 
     @property
     def prompt_ids(self) -> list[int]:

@@ -286,6 +286,26 @@ def _split_into_chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(tensor.split(chunk_size) for tensor in tensors), strict=True)
 
 
+class ChunkMask(Protocol):
+    """Adds each chunk's log-probabilities within its sampling masks. See masked_logprobs.py."""
+
+    def forward(
+        self, logits: Tensor, targets: Tensor, transform: LogitTransform, uses_triton: bool
+    ) -> Tensor: ...
+
+    def backward(
+        self,
+        index: int,
+        logits: Tensor,
+        targets: Tensor,
+        entropy: Tensor,
+        lse: Tensor,
+        gradients: tuple[Tensor, Tensor, Tensor],
+        transform: LogitTransform,
+        uses_triton: bool,
+    ) -> Tensor: ...
+
+
 class _LogProbsContext(AutogradContext, Protocol):
     uses_triton: bool
     uses_native: bool
@@ -293,6 +313,7 @@ class _LogProbsContext(AutogradContext, Protocol):
     transform: LogitTransform
     in_fp32: bool
     with_top1: bool
+    mask: ChunkMask | None
 
 
 class _TokenLogProbs(torch.autograd.Function):
@@ -308,6 +329,7 @@ class _TokenLogProbs(torch.autograd.Function):
         kept_rows: int,
         with_top1: bool,
         with_entropy: bool,
+        mask: ChunkMask | None,
     ) -> Tensor:
         ctx.uses_triton = hidden.is_cuda and active_paths().logprobs
         # Autocast would round the logits to 16 bits.
@@ -320,6 +342,7 @@ class _TokenLogProbs(torch.autograd.Function):
         ctx.transform = transform
         ctx.in_fp32 = in_fp32
         ctx.with_top1 = with_top1
+        ctx.mask = mask
         forward_chunk = forward_torch if with_entropy else _forward_torch_without_entropy
         if ctx.uses_triton:
             # The kernel's entropy costs no further pass over the logits.
@@ -329,11 +352,16 @@ class _TokenLogProbs(torch.autograd.Function):
 
         results = []
         top_ids = []
+        masked_logprobs = []
         for hidden_chunk, target_chunk in _split_into_chunks(hidden, targets):
             logits = compute_head_logits(hidden_chunk, weight, bias, in_fp32)
             results.append(forward_chunk(logits, target_chunk, transform))
             if with_top1:
                 top_ids.append(logits.argmax(1))
+            if mask:
+                masked_logprobs.append(
+                    mask.forward(logits, target_chunk, transform, ctx.uses_triton)
+                )
             kept_rows -= len(hidden_chunk)
             if kept_rows >= 0:
                 ctx.kept_logits.append(logits)
@@ -347,6 +375,8 @@ class _TokenLogProbs(torch.autograd.Function):
             rows.append((torch.cat(top_ids) == targets).float())
         if with_entropy:
             rows.append(entropy)
+        if mask:
+            rows.append(torch.cat(masked_logprobs))
         return torch.stack(rows)
 
     @staticmethod
@@ -367,22 +397,28 @@ class _TokenLogProbs(torch.autograd.Function):
             d_bias = torch.zeros_like(bias, dtype=torch.float32)
 
         chunks = _split_into_chunks(hidden, all_targets, all_entropy, all_lse, *d_output)
-        for hidden_chunk, targets, entropy, lse, d_logprobs, d_entropy in chunks:
+        for index, (hidden_chunk, targets, entropy, lse, *gradients) in enumerate(chunks):
+            d_logprobs, d_entropy = gradients[:2]
             if ctx.kept_logits:
                 logits = ctx.kept_logits.pop(0)
             else:
                 logits = compute_head_logits(hidden_chunk, weight, bias, ctx.in_fp32)
-            d_logits = backward_chunk(
-                logits, targets, entropy, lse, d_logprobs, d_entropy, ctx.transform
-            )
+            inputs = (logits, targets, entropy, lse)
+            if ctx.mask:
+                all_three = (d_logprobs, d_entropy, gradients[2])
+                d_logits = ctx.mask.backward(
+                    index, *inputs, all_three, ctx.transform, ctx.uses_triton
+                )
+            else:
+                d_logits = backward_chunk(*inputs, d_logprobs, d_entropy, ctx.transform)
             d_logits = d_logits.to(weight.dtype)
             d_hidden.append(matmul(d_logits, weight))
             if d_weight is not None:
                 add_matmul(d_weight, d_logits.T, hidden_chunk)
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=torch.float32)
-            del logits, d_logits
-        return torch.cat(d_hidden), d_weight, d_bias, None, None, None, None, None, None
+            del logits, inputs, d_logits
+        return torch.cat(d_hidden), d_weight, d_bias, *[None] * 7
 
 
 def token_logprobs(
@@ -395,6 +431,7 @@ def token_logprobs(
     kept_rows: int = 0,
     with_top1: bool = False,
     with_entropy: bool = False,
+    mask: ChunkMask | None = None,
 ) -> Tensor:
     """Applies the LM head and the softmax, without ever holding all the logits.
 
@@ -410,6 +447,8 @@ def token_logprobs(
         with_top1: If True, the entropies give way to a 1 where the target is the likeliest id,
             and a 0 elsewhere.
         with_entropy: With `with_top1`, the entropies are then a third row.
+        mask: If given, a third row has the log-probabilities within each token's sampling mask.
+            It excludes `with_top1`.
 
     Returns:
         [2, tokens] in fp32: the log-probabilities, then the entropies. Both are differentiable.
@@ -420,5 +459,5 @@ def token_logprobs(
     targets = targets.contiguous()
     with_entropy = with_entropy or not with_top1
     return _TokenLogProbs.apply(
-        hidden, weight, bias, targets, transform, in_fp32, kept_rows, with_top1, with_entropy
+        hidden, weight, bias, targets, transform, in_fp32, kept_rows, with_top1, with_entropy, mask
     )

@@ -8,6 +8,8 @@ The kernels never sort. They map each logit to an integer sort key, and express 
 and greedy decoding as one threshold: the lowest key that may be sampled.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import triton
@@ -333,32 +335,26 @@ def _sample_kernel(
     tl.store(LOGPROB + row, tl.load(logits + token).to(tl.float32) * inverse_temperature - lse)
 
 
-def sample_triton(
-    logits: Tensor,
-    seed: Tensor,
-    position: Tensor,
-    temperature: Tensor,
-    top_k: Tensor,
-    top_p: Tensor,
-    banned: Tensor,
-    min_p: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    logits = logits.contiguous()
-    banned = banned.contiguous()
+class KernelDraw(NamedTuple):
+    """The kernels' results, with what they found on the way."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    threshold: Tensor  # [rows]: the lowest sort key that could be sampled.
+    full_lse: Tensor  # [rows, padded blocks]: each block's log-sum-exp.
+    kept_lse: Tensor  # The same, over the tokens that could be sampled.
+
+
+def count_key_bits(logits: Tensor) -> int:
+    return 16 if logits.dtype == torch.bfloat16 else 32
+
+
+def find_threshold_keys(
+    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, banned: Tensor, min_p: Tensor
+) -> Tensor:
+    """Returns [rows]: the lowest sort key that passes the filters. The inputs are contiguous."""
     rows, vocab_size = logits.shape
-    blocks = triton.cdiv(vocab_size, BLOCK_SIZE)
-    padded_blocks = max(2, triton.next_power_of_2(blocks))
-    key_bits = 16 if logits.dtype == torch.bfloat16 else 32
-    constants = {"BANS": banned.shape[1], "BITS": key_bits, "BLOCK": BLOCK_SIZE}
-
     threshold = logits.new_empty(rows, dtype=torch.int32)
-    full_lse = logits.new_empty(rows, padded_blocks, dtype=torch.float32)
-    kept_lse = logits.new_empty(rows, padded_blocks, dtype=torch.float32)
-    tokens = torch.empty_like(position)
-    logprobs = logits.new_empty(rows, dtype=torch.float32)
-    if min_p is None:
-        min_p = torch.zeros_like(top_p)
-
     _threshold_kernel[(rows,)](
         logits,
         temperature,
@@ -369,9 +365,39 @@ def sample_triton(
         threshold,
         vocab_size,
         USE_CANDIDATES=active_paths().sampler_candidates,
+        BANS=banned.shape[1],
+        BITS=count_key_bits(logits),
+        BLOCK=BLOCK_SIZE,
         num_warps=16,
-        **constants,
     )
+    return threshold
+
+
+def launch_sampler(
+    logits: Tensor,
+    seed: Tensor,
+    position: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    banned: Tensor,
+    min_p: Tensor | None = None,
+) -> KernelDraw:
+    logits = logits.contiguous()
+    banned = banned.contiguous()
+    rows, vocab_size = logits.shape
+    blocks = triton.cdiv(vocab_size, BLOCK_SIZE)
+    padded_blocks = max(2, triton.next_power_of_2(blocks))
+    constants = {"BANS": banned.shape[1], "BITS": count_key_bits(logits), "BLOCK": BLOCK_SIZE}
+
+    full_lse = logits.new_empty(rows, padded_blocks, dtype=torch.float32)
+    kept_lse = logits.new_empty(rows, padded_blocks, dtype=torch.float32)
+    tokens = torch.empty_like(position)
+    logprobs = logits.new_empty(rows, dtype=torch.float32)
+    if min_p is None:
+        min_p = torch.zeros_like(top_p)
+
+    threshold = find_threshold_keys(logits, temperature, top_k, top_p, banned, min_p)
     _block_logsumexp_kernel[(rows, blocks)](
         logits,
         temperature,
@@ -398,7 +424,20 @@ def sample_triton(
         BLOCKS=padded_blocks,
         **constants,
     )
-    return tokens, logprobs
+    return KernelDraw(tokens, logprobs, threshold, full_lse, kept_lse)
+
+
+def sample_triton(
+    logits: Tensor,
+    seed: Tensor,
+    position: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    banned: Tensor,
+    min_p: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return launch_sampler(logits, seed, position, temperature, top_k, top_p, banned, min_p)[:2]
 
 
 def _draw_uniforms(seed: Tensor, position: Tensor) -> Tensor:
@@ -433,7 +472,7 @@ def _invert_cdf_torch(weights: Tensor, uniform: Tensor) -> Tensor:
     return is_above.byte().argmax(1)
 
 
-def _apply_top_k_top_p(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+def apply_top_k_top_p(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Keeps the top k, then the fewest of them that hold `top_p`. Ties with the last one stay."""
     vocab_size = logits.shape[1]
     sorted_logits = logits.sort(descending=True).values
@@ -481,7 +520,16 @@ def compute_weights_native(
     return outputs
 
 
-def sample_torch(
+class Draw(NamedTuple):
+    """The reference's results, with the logits of the rows that could not sample every token."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    masked_rows: Tensor
+    masked_logits: Tensor  # In fp32. A token that was filtered or banned is at minus infinity.
+
+
+def draw_tokens(
     logits: Tensor,
     seed: Tensor,
     position: Tensor,
@@ -490,7 +538,7 @@ def sample_torch(
     top_p: Tensor,
     banned: Tensor,
     min_p: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> Draw:
     rows, vocab_size = logits.shape
     is_greedy = temperature <= 0
     temperature = temperature.masked_fill(is_greedy, 1.0)
@@ -514,7 +562,7 @@ def sample_torch(
     masked[ban_row, banned[masked_rows[ban_row], ban_column]] = -torch.inf
     if is_filtered.any():
         selected = is_filtered[masked_rows]
-        masked[selected] = _apply_top_k_top_p(
+        masked[selected] = apply_top_k_top_p(
             masked[selected], temperature[is_filtered], top_k[is_filtered], top_p[is_filtered]
         )
     if min_p.any():
@@ -530,7 +578,21 @@ def sample_torch(
     tokens[is_greedy] = masked[is_greedy[masked_rows]].argmax(1)
 
     token_logits = logits.gather(1, tokens[:, None])[:, 0]
-    return tokens, token_logits / temperature - max_logit - log_denominator
+    logprobs = token_logits / temperature - max_logit - log_denominator
+    return Draw(tokens, logprobs, masked_rows, masked)
+
+
+def sample_torch(
+    logits: Tensor,
+    seed: Tensor,
+    position: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    banned: Tensor,
+    min_p: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return draw_tokens(logits, seed, position, temperature, top_k, top_p, banned, min_p)[:2]
 
 
 @torch.library.custom_op("deepspeed_rl::sample", mutates_args=())

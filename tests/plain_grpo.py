@@ -1,11 +1,20 @@
 """An oracle: GRPO in plain PyTorch, one sequence at a time, with nothing packed or skipped."""
 
+import copy
 import itertools
 from pathlib import Path
 
 import tiny
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    MinPLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+RESTRICTIONS = {"top_k", "top_p", "min_p", "suppress_tokens", "min_new_tokens"}
 
 
 def load(folder):
@@ -24,6 +33,41 @@ def split_by(rows, *keys):
 def read_steps(config):
     """Returns the rows of samples.jsonl, as one list for each step."""
     return split_by(tiny.read_lines(Path(config["rl"]["output_dir"], "samples.jsonl")), "step")
+
+
+def find_kept(logits, sampling, index_in_turn):
+    """Returns [actions, vocabulary]: True for what transformers' own processors would keep."""
+    logits = logits.detach() / sampling.get("temperature", 1.0)
+    logits[:, sampling.get("suppress_tokens", [])] = -torch.inf
+    is_early = torch.as_tensor(index_in_turn) < sampling.get("min_new_tokens", 0)
+    for eos_id in sampling.get("eos_token_ids", [tiny.EOS]):
+        logits[is_early, eos_id] = -torch.inf
+    warpers = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}
+    for key, warper in warpers.items():
+        if key in sampling:
+            logits = warper(sampling[key])(None, logits)
+    return logits > -torch.inf
+
+
+def compute_log_masses(model, sampler, tokenizer, episode, sampling):
+    """Returns the log of the model's probability of what `sampler` could draw at each action."""
+    parts = []
+    for row in episode:
+        if "tokens" in row:
+            tokens = row["tokens"]
+            action_mask = row["action_mask"]
+        else:
+            prompt = tokenizer.encode(row["prompt"])
+            tokens = prompt + row["completion_ids"]
+            action_mask = [False] * len(prompt) + [True] * len(row["completion_ids"])
+        turns = [list(run) for is_action, run in itertools.groupby(action_mask) if is_action]
+        index_in_turn = [index for turn in turns for index in range(len(turn))]
+        ids = torch.tensor([tokens[:-1]])
+        is_action = torch.tensor(action_mask[1:], dtype=torch.bool)
+        is_kept = find_kept(sampler(ids).logits[0, is_action], sampling, index_in_turn)
+        logits = model(ids).logits[0, is_action] / sampling.get("temperature", 1.0)
+        parts.append(logits.log_softmax(1).masked_fill(~is_kept, -torch.inf).logsumexp(1))
+    return torch.cat(parts)
 
 
 def compute_logprobs(model, tokenizer, episode, temperature):
@@ -59,18 +103,26 @@ def replay(config):
     temperature = rl["sampling"].get("temperature", 1.0)
     max_norm = config["gradient_clipping"] or torch.inf
 
+    def score(episode, sampler):
+        logprobs = compute_logprobs(model, tokenizer, episode, temperature)
+        if sampler is None:
+            return logprobs
+        return logprobs - compute_log_masses(model, sampler, tokenizer, episode, rl["sampling"])
+
     history = []
     for rows in read_steps(config):
         episodes = split_by(rows, "task", "run")
         advantages = compute_advantages(episodes, rl["prompts_per_step"])
+        # The weights that sampled choose each action's tokens, for all updates of the step.
+        sampler = copy.deepcopy(model) if RESTRICTIONS & rl["sampling"].keys() else None
         with torch.no_grad():
-            old = [compute_logprobs(model, tokenizer, each, temperature) for each in episodes]
+            old = [score(each, sampler) for each in episodes]
         mini_batch_size = config.get("train_batch_size", len(episodes))
         updates = []
         for first in range(0, len(episodes), mini_batch_size):
             losses = []
             for i in range(first, first + mini_batch_size):
-                logprobs = compute_logprobs(model, tokenizer, episodes[i], temperature)
+                logprobs = score(episodes[i], sampler)
                 ratio = (logprobs - old[i]).exp()
                 clipped_ratio = ratio.clamp(0.8, 1.2)
                 losses.append(-torch.minimum(ratio * advantages[i], clipped_ratio * advantages[i]))

@@ -58,6 +58,7 @@ ORDER = [
 OPTIONAL_FEATURES = re.compile(
     r"multimodal|image|supervised|pair|moe|expert|router|ssm|delta|state_slots|mla|latent"
     r"|tensor_parallel|sharded_loading|oversampling|sandbox|curriculum|integrations"
+    r"|sampling_mask|masked_logprobs"
     r"|divergence|distillation|gdpo|ranking"
 )
 # kernels/ is a link, which rglob does not follow in every version of Python.

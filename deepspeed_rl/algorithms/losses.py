@@ -54,7 +54,9 @@ class LossSettings(Protocol):
 class Actions:
     """The input of a loss: the actions of one micro-batch, sequence after sequence.
 
-    Every tensor has the shape [actions].
+    Every tensor has the shape [actions]. With a sampling mask, the policy's and the engine's
+    log-probabilities are normalized over each action's set. The reference's are then shifted as
+    `logprobs` are, which keeps the difference of the two.
 
     Attributes:
         settings: The whole `rl.algorithm` section.
@@ -62,7 +64,7 @@ class Actions:
         old_logprobs: From the training model, before the step's first update.
         advantages: The advantage of each action.
         sequence: The sequence index of each action, from 0.
-        entropy: Of the current policy's distribution at each action.
+        entropy: Of the current policy at each action, over the whole vocabulary.
         sampled_logprobs: From the rollout engine, or NaN where it reported none.
         reference_logprobs: From the reference model.
     """

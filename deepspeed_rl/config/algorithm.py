@@ -155,6 +155,11 @@ class AlgorithmSettings:
         ge=1,
         le=MAX_VALUE,
     )
+    sampling_mask: bool = setting(
+        True,
+        "If true, the loss normalizes each token's probability over the tokens that the sampler "
+        "could choose, after `top_k`, `top_p`, `min_p`, `suppress_tokens` and `min_new_tokens`.",
+    )
     dynamic_sampling: bool = setting(
         False, "If true, a group whose rewards are all equal is replaced by a new one."
     )

@@ -61,6 +61,11 @@ class RolloutConfig:
     )
     # None turns all fast paths on. The trainer refuses this field, and has rl.fast_paths instead.
     fast_paths: FastPaths | None = None
+    sampling_mask_width: int | None = setting(
+        None,
+        "A sampling mask of up to this many tokens is recorded exactly, and a larger one by its "
+        "size. If null, a run takes 256 or, if `top_k` is set, twice `top_k`, from 64 to 2,048.",
+    )
 
     def __post_init__(self) -> None:
         counts = (
@@ -69,6 +74,7 @@ class RolloutConfig:
             "prefill_tokens",
             "new_tokens_per_chunk",
             "tensor_parallel",
+            "sampling_mask_width",
         )
         _check_at_least_one(self, counts)
 

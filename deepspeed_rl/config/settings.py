@@ -348,6 +348,36 @@ class Settings(TaskSettings):
         overrides = {key: value for key, value in values.items() if value is not None}
         return replace(self.sampling, **overrides)
 
+    @property
+    def restricts_sampling(self) -> bool:
+        """True if the loss reads tokens that are drawn from a part of the vocabulary.
+
+        Greedy decoding does not count. Within a set of one token, nothing has a gradient.
+        """
+        sampling = self.sampling
+        is_greedy = sampling.temperature <= 0 or sampling.top_k == 1 or sampling.min_p == 1
+        has_filter = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
+        has_eos = sampling.eos_token_ids is None or sampling.eos_token_ids
+        has_bans = bool(sampling.suppress_tokens or (sampling.min_new_tokens and has_eos))
+        algorithm = self.algorithm
+        # A divergence alone does not depend on which token was sampled.
+        is_only_divergence = algorithm.advantage == "teacher" and algorithm.divergence is not None
+        reads_samples = not (algorithm.is_supervised or is_only_divergence)
+        return (has_filter or has_bans) and not is_greedy and reads_samples
+
+    @property
+    def sampling_mask_width(self) -> int | None:
+        """The most ids that one token's sampling mask lists, or None if the run has no masks."""
+        if not (self.algorithm.sampling_mask and self.restricts_sampling):
+            return None
+        if self.rollout.sampling_mask_width:
+            return self.rollout.sampling_mask_width
+        sampling = self.sampling
+        if sampling.top_k > 0:
+            # Tokens that tie with the last one are kept too, which is common in 16 bits.
+            return min(max(2 * sampling.top_k, 64), 2048)
+        return 256 if sampling.top_p < 1 or sampling.min_p else 1
+
     def check(self) -> None:
         """Raises InputError for values that the types alone do not rule out."""
         for key, sampling in ("sampling", self.sampling), ("eval.sampling", self.eval_sampling):

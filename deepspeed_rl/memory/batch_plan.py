@@ -50,7 +50,12 @@ class BatchPlan:
         self._usual_budget = usual_budget
         is_compiled = self._on_gpu if rl.compile is None else rl.compile
         self._options = PassOptions(
-            holdings.number_bytes, self._on_gpu, is_compiled, rl.fp32_head, rl.fast_paths
+            holdings.number_bytes,
+            self._on_gpu,
+            is_compiled,
+            rl.fp32_head,
+            rl.fast_paths,
+            mask_width=rl.sampling_mask_width or 0,
         )
         self._is_teacher_packed = True
         self._room = min(all_gather([self._find_room()]))

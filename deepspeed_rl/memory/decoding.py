@@ -16,6 +16,8 @@ CACHE_GROWTH = 1.125  # mapping memory is slow, so the cache takes this much mor
 GPU_PAGE = 2 << 20  # each layer's cache is mapped in whole pages
 GRAPH_ROWS = 64  # a graph's rows are a multiple of this, at most
 PENALTY_BYTES = 8  # for each logit: two masks, its factor, and the product in 16 bits
+MASK_HEADER_WORDS = 12  # of a token's sampling mask, before its ids
+MASK_STEPS = 10  # a burst's masks, and two steps' in the graphs' pool
 
 
 class CacheSize(NamedTuple):
@@ -86,6 +88,15 @@ class DecodeMemory:
         logits = 2 * rows * model.vocab_size * (FP32 if config.fp32_head else self._size)
         widest = max(layer.eager for layer in self._shapes.activations)
         return logits + rows * widest * self._size
+
+    def sampling_mask_bytes(self, rows: int, width: int) -> int:
+        """Returns the buffers in which the graphs record sampling masks."""
+        all_rows = GRAPH_ROWS + sum(range(GRAPH_ROWS, rows + GRAPH_ROWS, GRAPH_ROWS))
+        return all_rows * MASK_STEPS * (MASK_HEADER_WORDS + width) * FP32
+
+    def stored_mask_bytes(self, tokens: int, width: int) -> int:
+        """Returns the host's memory for masks: as they were recorded, and decoded for training."""
+        return 2 * tokens * (MASK_HEADER_WORDS + width) * FP32
 
     def penalty_bytes(self, rows: int) -> int:
         """Returns what a repetition penalty adds. Each graph keeps a mask of the seen tokens."""

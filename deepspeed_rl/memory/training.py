@@ -18,6 +18,11 @@ OFFLOAD_STREAMS = 6
 OUTER_STREAMS = 10
 # Without our kernel, each logit has copies in fp32, their softmax and the gradients.
 PLAIN_LOGIT_BYTES = 20
+# With sampling masks, PyTorch's code also has a flag and a masked copy in fp32 for each logit.
+PLAIN_MASK_BYTES = 5
+# An action keeps its mask's ids and its bans in int64. A chunk has three more copies of the ids.
+MASK_ID_BYTES = 8
+MASK_BANS = 8
 # A row adds up to two nodes to the prefix tree. Each has a state, and as much for its last chunk.
 STATES_PER_ROW = 4
 
@@ -32,6 +37,7 @@ class PassOptions(NamedTuple):
     paths: FastPaths
     is_checkpointed: bool = False
     is_packed: bool = True
+    mask_width: int = 0  # The most ids of an action's sampling mask, or 0 without masks.
 
 
 class BatchSize(NamedTuple):
@@ -86,6 +92,7 @@ class UpdateMemory:
             return (
                 self.heads * CPU_CHUNK * self._model.vocab_size * (FP32 + self._size)
                 + kept_logits * self.logit_bytes
+                + self._mask_bytes(actions, CPU_CHUNK)
             )
         size = min(self.heads * actions, kept_logits + GPU_CHUNK) * self.logit_bytes
         if not self.options.paths.logprobs:
@@ -93,7 +100,18 @@ class UpdateMemory:
         # A chunk's gradient is rounded to the weights' dtype. A teacher's logits leave room for it.
         if self.options.has_fp32_head and not self._teacher:
             size += min(actions, GPU_CHUNK) * self._model.vocab_size * self._size
-        return size
+        return size + self._mask_bytes(actions, min(actions, GPU_CHUNK))
+
+    def _mask_bytes(self, actions: int, chunk: int) -> int:
+        """Returns what sampling masks add to the head, which takes `chunk` actions at a time."""
+        options = self.options
+        if not options.mask_width:
+            return 0
+        ids = (actions + 3 * chunk) * (options.mask_width + MASK_BANS) * MASK_ID_BYTES
+        logits = chunk * self._model.vocab_size
+        if options.on_gpu and options.paths.logprobs:
+            return ids + logits // 8  # The kernels read one bit for each logit.
+        return ids + logits * (PLAIN_MASK_BYTES + FP32)
 
     def mixer_bytes(self, tokens: int) -> int:
         return self._shapes.mixer_bytes(tokens, self._size, self._has_delta_kernels)

@@ -3,7 +3,7 @@
 The teacher's pass stops before its head. The student's pass then applies both heads, in chunks.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from deepspeed_rl.kernels.gather import gather_rows
 from deepspeed_rl.kernels.logprobs import Head, LogitTransform
 from deepspeed_rl.kernels.padding import upload
 from deepspeed_rl.model.layouts import Ints
+
+if TYPE_CHECKING:
+    from deepspeed_rl.model.sampling_masks import BatchMasks
 
 
 class TeacherOutput(NamedTuple):
@@ -59,19 +62,29 @@ class Distillation(NamedTuple):
         state_indices: Ints,
         actions: Ints,
         temperature: float,
+        masks: "BatchMasks | None" = None,
     ) -> Tensor:
-        """Returns `token_divergence` for each action, given the student's states of all tokens."""
+        """Returns `token_divergence` for each action, given the student's states of all tokens.
+
+        With `masks`, a further row has the log-probabilities within them.
+        """
         device = hidden.device
         # An action that repeats after the same prefix in both models is scored once.
         teacher_states = self.teacher_output.state_of_action.numpy()
         _, pairs = np.unique((state_indices << 32) | actions, return_inverse=True)
         triples = (pairs << 32) | teacher_states
+        if masks:
+            triples = masks.distinguish(triples)
         _, unique, inverse = np.unique(triples, return_index=True, return_inverse=True)
         teacher = self._select_teacher_states(teacher_states[unique])
         targets = upload(actions[unique], device)
 
         def compare(states: Tensor, head: Head) -> Tensor:
-            return token_divergence(states, head, targets, teacher, self.beta, self.is_only_loss)
+            results = token_divergence(states, head, targets, teacher, self.beta, self.is_only_loss)
+            if not masks:
+                return results
+            masked = masks.score_states(states, head._replace(kept_rows=0), targets, unique)
+            return torch.cat((results, masked[2:]))
 
         hidden = gather_rows(hidden, upload(state_indices[unique], device))
         results = head_module(hidden, None, temperature, apply=compare)

@@ -5,6 +5,7 @@ the loss applies to.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
@@ -39,7 +40,9 @@ from deepspeed_rl.model.spec import ModelSpec
 from deepspeed_rl.types import PromptImage
 
 if TYPE_CHECKING:
+    from deepspeed_rl.kernels.masked_logprobs import TokenSets
     from deepspeed_rl.model.distillation import Distillation, TeacherOutput
+    from deepspeed_rl.model.sampling_masks import BatchMasks
     from deepspeed_rl.model.whole_batch import WholeBatch, WholeBatchOutput
 
 T = TypeVar("T")
@@ -53,6 +56,7 @@ class Row(NamedTuple):
     temperature: float = 1.0  # The sampling temperature. Greedy samples are scored at 1.
     routed_experts: np.ndarray | None = None  # [length - 1, choices], for router replay
     images: Sequence[PromptImage] = ()
+    sampling_masks: "TokenSets | None" = None  # The tokens that each action was sampled among.
 
     def compute_prefix_keys(self) -> Ints:
         """Returns the input ids, with hashes of their images and routed experts in the high bits.
@@ -79,6 +83,7 @@ class PolicyOutput(NamedTuple):
     """
 
     stacked: Tensor  # [2, actions]. It has 3 rows `with_entropy`, and 4 with router replay.
+    is_masked: bool = False  # If True, a further, last row has `masked_logprobs`.
 
     @property
     def logprobs(self) -> Tensor:
@@ -86,9 +91,14 @@ class PolicyOutput(NamedTuple):
         return self.stacked[0]
 
     @property
+    def masked_logprobs(self) -> Tensor:
+        """[actions]: the same, normalized over each action's sampling mask, if it has one."""
+        return self.stacked[-1 if self.is_masked else 0]
+
+    @property
     def entropy(self) -> Tensor:
-        """[actions]: the entropy of the distribution that each action was drawn from."""
-        return self.stacked[2 if len(self.stacked) == 3 else 1]
+        """[actions]: the entropy before each action, over the whole vocabulary."""
+        return self.stacked[2 if len(self.stacked) - self.is_masked == 3 else 1]
 
     @property
     def is_top1(self) -> Tensor:
@@ -100,7 +110,7 @@ class PolicyOutput(NamedTuple):
         """[2, actions]: see `compute_router_statistics`. None without router replay."""
         if len(self.stacked) < 4:
             return None
-        return self.stacked[2:]
+        return self.stacked[2:4]
 
     @property
     def balance_loss(self) -> Tensor | None:
@@ -137,10 +147,11 @@ class StudentOutput(NamedTuple):
     """The rows of a `PolicyOutput`, with two more that compare the policy with its teacher."""
 
     stacked: Tensor
+    is_masked: bool = False
 
     @property
     def policy(self) -> PolicyOutput:
-        return PolicyOutput(torch.cat((self.stacked[:2], self.stacked[4:])))
+        return PolicyOutput(torch.cat((self.stacked[:2], self.stacked[4:])), self.is_masked)
 
     @property
     def divergence(self) -> Tensor:
@@ -179,6 +190,16 @@ def _pad_rows(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor
         input_ids[index, :length] = row.tokens[:-1]
         precedes_action[index, :length] = row.action_mask[1:]
     return upload(input_ids, device), upload(np.flatnonzero(precedes_action), device)
+
+
+def _join_masks(rows: Sequence[Row]) -> "BatchMasks | None":
+    """Either all rows of a micro-batch have sampling masks, or none has."""
+    sets_by_row = [row.sampling_masks for row in rows if row.sampling_masks]
+    if not sets_by_row:
+        return None
+    from deepspeed_rl.model.sampling_masks import BatchMasks
+
+    return BatchMasks(sets_by_row)
 
 
 class _LogProbHead(nn.Module):
@@ -328,16 +349,23 @@ class Policy(ActionModel):
         if is_teacher:
             return self._run_as_teacher(rows, temperature, device)
         options = (True, True, True) if is_detailed else (with_top1, with_entropy, False)
-        output_class: type[PolicyOutput | DetailedOutput | StudentOutput]
-        output_class = DetailedOutput if is_detailed else PolicyOutput
-        if distillation:
-            output_class = StudentOutput
+        masks = _join_masks(rows)
+        output_class: Callable[[Tensor], PolicyOutput | DetailedOutput | StudentOutput]
+        output_class = partial(
+            StudentOutput if distillation else PolicyOutput, is_masked=bool(masks)
+        )
+        if is_detailed:
+            output_class = DetailedOutput
         if not self.spec.can_pack:
             logits = self._compute_padded_logits(rows, device)
             results = self._score_padded(logits, actions, temperature, device, *options)
             if distillation:
                 divergences = distillation.compare_logits(logits, temperature, self._fp32_head)
                 results = torch.cat((results, divergences))
+            if masks:
+                results = torch.cat(
+                    (results, masks.score_logits(logits, actions, temperature)[None])
+                )
             return output_class(results)
 
         packed = self._pack_rows(rows, device)
@@ -345,17 +373,18 @@ class Policy(ActionModel):
         if distillation:
             hidden = compute_hidden_states(self.model, packed.inputs)
             results = distillation.compare_states(
-                self.head, hidden, packed.state_indices, actions, temperature
+                self.head, hidden, packed.state_indices, actions, temperature, masks
             )
         else:
-            results = self._score_packed(packed, actions, temperature, device, *options)
+            results = self._score_packed(packed, actions, temperature, device, masks, *options)
         if is_replaying:
             from deepspeed_rl.model.layers.router_replay import compute_router_statistics
 
             routers = list(self.spec.routers.values())
             statistics = compute_router_statistics(self.model, routers, expert_loads)
             statistics = statistics.index_select(1, upload(packed.state_indices, device))
-            results = torch.cat((results, statistics))
+            parts = (results[:-1], statistics, results[-1:]) if masks else (results, statistics)
+            results = torch.cat(parts)
         return output_class(results)
 
     def _run_as_teacher(
@@ -376,17 +405,26 @@ class Policy(ActionModel):
         actions: Ints,
         temperature: float,
         device: torch.device,
+        masks: "BatchMasks | None",
         with_top1: bool,
         with_entropy: bool,
         with_mean_logits: bool,
     ) -> Tensor:
         # Rows that share a prefix repeat pairs of a state and an action. Each is scored once.
         pairs = (packed.state_indices << 32) | actions
+        if masks:
+            pairs = masks.distinguish(pairs)
         _, unique, inverse = np.unique(pairs, return_index=True, return_inverse=True)
         hidden = compute_hidden_states(self.model, packed.inputs)
         hidden = gather_rows(hidden, upload(packed.state_indices[unique], device))
         targets = upload(actions[unique], device)
-        results = self.head(hidden, targets, temperature, with_top1, with_entropy, with_mean_logits)
+        if masks:
+            score = partial(masks.score_states, targets=targets, indices=unique)
+            results = self.head(hidden, None, temperature, apply=score)
+        else:
+            results = self.head(
+                hidden, targets, temperature, with_top1, with_entropy, with_mean_logits
+            )
         return results.index_select(1, upload(inverse, device))
 
     def _compute_padded_logits(self, rows: Sequence[Row], device: torch.device) -> Tensor:

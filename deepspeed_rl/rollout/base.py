@@ -132,6 +132,7 @@ class Completion:
         finish_reason: It is None while the request waits or runs.
         routed_experts: With `routing_replay`, the experts chosen for all tokens but the last.
         images: The images in the prompt.
+        sampling_masks: With `sampling_mask_width`, the tokens that each one was sampled among.
     """
 
     prompt_ids: list[int]
@@ -142,10 +143,11 @@ class Completion:
     finish_reason: FinishReason | None = None
     routed_experts: bytearray = field(default_factory=bytearray, repr=False)
     images: list[PromptImage] = field(default_factory=list)
+    sampling_masks: bytearray = field(default_factory=bytearray, repr=False)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        # A stored pickle may lack the last two fields, or have the first of them as `routes`.
-        vars(self).update({"images": []} | state)
+        # A stored pickle may lack the last three fields, or have the first of them as `routes`.
+        vars(self).update({"images": [], "sampling_masks": bytearray()} | state)
         vars(self).setdefault("routed_experts", vars(self).pop("routes", bytearray()))
 
     @property

@@ -27,6 +27,8 @@ class SavedCall(TypedDict):
     request: int
     # These are the routed experts. Older checkpoints lack the key.
     routes: bytes
+    # Older checkpoints lack this key too.
+    sampling_masks: bytes
 
 
 class Journal:
@@ -89,6 +91,7 @@ def _save_call(completion: Completion) -> SavedCall:
         "finish_reason": completion.finish_reason,
         "request": _hash_request(completion),
         "routes": bytes(completion.routed_experts),
+        "sampling_masks": bytes(completion.sampling_masks),
     }
 
 
@@ -98,3 +101,4 @@ def _restore_call(completion: Completion, saved: SavedCall) -> None:
     completion.versions = saved["versions"]
     completion.finish_reason = saved["finish_reason"] or "interrupted"
     completion.routed_experts = bytearray(saved.get("routes", b""))
+    completion.sampling_masks = bytearray(saved.get("sampling_masks", b""))

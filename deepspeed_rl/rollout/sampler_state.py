@@ -1,6 +1,7 @@
 """Each row's sampling settings and progress, as the tensors that the sampler kernel reads."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ class SamplerState:
         size: The number of rows.
         device: The device of the buffers.
         penalty_ids: The vocabulary's size if any row has a repetition penalty, and otherwise 0.
+        mask_width: If set, sampling masks are recorded, each with up to this many ids.
 
     Attributes:
         token: The row's last token.
@@ -37,7 +39,14 @@ class SamplerState:
         is_seen: [size, penalty_ids], or None. True for each token in the row's sequence.
     """
 
-    def __init__(self, size: int, device: torch.device, penalty_ids: int = 0) -> None:
+    def __init__(
+        self, size: int, device: torch.device, penalty_ids: int = 0, mask_width: int | None = None
+    ) -> None:
+        self._sample: Callable[..., tuple[Tensor, ...]] = sample
+        if mask_width:
+            from deepspeed_rl.kernels.sampling_mask import sample_with_mask
+
+            self._sample = functools.partial(sample_with_mask, width=mask_width)
         ints = torch.zeros(NUM_INT_FIELDS, size, dtype=torch.int64, device=device)
         floats = torch.ones(len(IDLE_FLOATS), size, dtype=torch.float32, device=device)
         ids = torch.full((size, NUM_ID_LISTS, MAX_EOS_IDS), -1, device=device)
@@ -84,24 +93,31 @@ class SamplerState:
             token_ids = upload(completion.prompt_ids + completion.generated_ids, device)
             self.is_seen[row].index_fill_(0, token_ids, True)
 
-    def sample_next(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def sample_next(self, logits: Tensor) -> tuple[Tensor, ...]:
         """Samples a token for every row, and advances the rows that are not idle, without waiting.
 
         Args:
             logits: [size, vocab_size].
 
         Returns:
-            The token ids and their log-probabilities, each [size].
+            The token ids and their log-probabilities, each [size]. With `mask_width`, the records
+            of kernels/sampling_mask.py follow.
         """
         # The compiler cannot write to a tensor that it is also given views of, such as `token`.
         _, position, end_position, min_eos_position, seed, top_k = self._ints
         may_end = position >= min_eos_position
         banned_ids = torch.where(may_end[:, None], self._late_bans, self._early_bans)
         settings = (seed, position, self.temperature, top_k, self.top_p, banned_ids, self.min_p)
-        token, logprob = sample(logits, *settings)
-        if self.is_seen is not None:
-            unpenalized = token
-            token, _ = sample(self._apply_penalty(logits, self.is_seen), *settings)
+        if self.is_seen is None:
+            token, logprob, *records = self._sample(logits, *settings)
+        else:
+            unpenalized, logprob = sample(logits, *settings)
+            token, _, *records = self._sample(self._apply_penalty(logits, self.is_seen), *settings)
+            if records:
+                from deepspeed_rl.rollout.sampling_masks import forget_probability
+
+                # That of the second draw includes the penalty.
+                forget_probability(records[0], self._penalty != 1)
             self.is_seen.scatter_(1, token[:, None], True)
             # The trainer's log-probabilities have no penalty. The first draw gives their scale.
             chosen, other = logits.gather(1, torch.stack((token, unpenalized), 1)).float().unbind(1)
@@ -109,7 +125,7 @@ class SamplerState:
         position = position + (position < end_position)
         is_eos = (token[:, None] == self.eos_ids).any(1)
         self._ints[:3] = torch.stack((token, position, torch.where(is_eos, position, end_position)))
-        return token, logprob
+        return token, logprob, *records
 
     def _apply_penalty(self, logits: Tensor, is_seen: Tensor) -> Tensor:
         penalty = self._penalty[:, None]

@@ -55,6 +55,8 @@ class StreamingEngine(RolloutEngine):
 
     # True if the replies come from a script, not from a model.
     is_scripted = False
+    # True if the engine fills in `Completion.sampling_masks`, given a `sampling_mask_width`.
+    records_sampling_masks = False
 
     def __init__(
         self,
@@ -372,8 +374,12 @@ class StreamingEngine(RolloutEngine):
 
     def _append_tokens(
         self, completion: Completion, token_ids: list[int], logprobs: list[float]
-    ) -> None:
-        """Appends sampled tokens up to the first that ends the request, and then finishes it."""
+    ) -> int:
+        """Appends sampled tokens up to the first that ends the request, and then finishes it.
+
+        Returns:
+            The number of tokens that were appended.
+        """
         token_bytes = self._token_bytes if completion.sampling.stop else []
         count, finish_reason = check_stop(completion, token_ids, token_bytes)
         if finish_reason:
@@ -385,6 +391,7 @@ class StreamingEngine(RolloutEngine):
         self.stats["sampled_tokens"] += count
         if finish_reason:
             self._finish_request(completion, finish_reason)
+        return count
 
     @functools.cached_property
     def _token_bytes(self) -> list[bytes]:

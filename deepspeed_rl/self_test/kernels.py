@@ -121,6 +121,18 @@ def list_logprob_probes(
     yield Probe("logprobs", run_logprobs, arguments, dtype, dependent_path)
 
 
+def list_mask_probes(
+    model: PreTrainedModel, spec: ModelSpec, device: torch.device, fp32_head: bool
+) -> Iterator[Probe]:
+    """Yields the probe of the log-probabilities within sampling masks. A CPU has no such kernel."""
+    if spec.can_pack and device.type == "cuda":
+        from deepspeed_rl.self_test.sampling_mask import run_masked_logprobs
+
+        arguments = (spec.vocab_size, get_logit_transform(model))
+        dtype = torch.float32 if fp32_head else model.dtype
+        yield Probe("logprobs", run_masked_logprobs, arguments, dtype, "sampler_candidates")
+
+
 def _list_gpu_attention_probes(shape: AttentionShape) -> Iterator[Probe]:
     if shape.latent:
         from deepspeed_rl.self_test.latent_attention import run_latent_attention
@@ -157,17 +169,29 @@ def _list_generation_probes(model: PreTrainedModel, spec: ModelSpec) -> Iterator
 
 
 def list_sampler_probes(
-    vocab_size: int, max_bans: int, device: torch.device, dtype: torch.dtype
+    vocab_size: int,
+    max_bans: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    mask_width: int | None = None,
 ) -> Iterator[Probe]:
     """`max_bans` is the most ids that one row can have banned, and `dtype` is the logits'."""
     if device.type == "cuda":
         yield Probe("sampler", run_sampler, (vocab_size, max_bans), dtype, "sampler_candidates")
+        if mask_width:
+            from deepspeed_rl.self_test.sampling_mask import run_recorder
+
+            yield Probe("sampler", run_recorder, (vocab_size, max_bans, mask_width), dtype)
     elif native.can_run_in_fp32(torch.empty(0, dtype=dtype, device=device)):
         yield Probe("sampler", run_sampler, (vocab_size, max_bans), dtype)
 
 
 def list_engine_probes(
-    model: PreTrainedModel, spec: ModelSpec, fp32_head: bool, max_bans: int
+    model: PreTrainedModel,
+    spec: ModelSpec,
+    fp32_head: bool,
+    max_bans: int,
+    mask_width: int | None = None,
 ) -> list[Probe]:
     """Returns the probes of all kernels that the hybrid engine uses for this model."""
     has_fp32_logits = fp32_head or get_logit_transform(model) != LogitTransform()
@@ -176,7 +200,7 @@ def list_engine_probes(
         *list_packed_probes(model, spec, model.device, with_gradients=False),
         *list_logprob_probes(model, spec, model.device, fp32_head, with_gradients=False),
         *_list_generation_probes(model, spec),
-        *list_sampler_probes(spec.vocab_size, max_bans, model.device, logits_dtype),
+        *list_sampler_probes(spec.vocab_size, max_bans, model.device, logits_dtype, mask_width),
     ]
 
 

@@ -9,7 +9,7 @@ from deepspeed_rl.model.spec import ModelSpec
 from deepspeed_rl.self_test.accumulate import run_accumulation
 from deepspeed_rl.self_test.arena import ARENA_PROBE
 from deepspeed_rl.self_test.compiled_training import verify_compiled_training
-from deepspeed_rl.self_test.kernels import list_logprob_probes, list_packed_probes
+from deepspeed_rl.self_test.kernels import list_logprob_probes, list_mask_probes, list_packed_probes
 from deepspeed_rl.self_test.probe import Probe, run_probes
 
 
@@ -43,6 +43,8 @@ def verify_training(
     """
     is_trained = any(parameter.requires_grad for parameter in model.parameters())
     verify_training_kernels(model, spec, device, rl.fp32_head, is_trained)
+    if rl.sampling_mask_width and is_trained:
+        run_probes(list_mask_probes(model, spec, device, rl.fp32_head), device)
     wants_compiling = device.type == "cuda" if rl.compile is None else rl.compile
     if not wants_compiling or not spec.can_pack:
         return False

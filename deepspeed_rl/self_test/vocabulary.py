@@ -11,7 +11,7 @@ ROWS = 16
 LIKELY_TOKENS = 64
 
 
-def _draw_logits(inputs: Inputs, vocab_size: int) -> tuple[Tensor, Tensor]:
+def draw_logits(inputs: Inputs, vocab_size: int) -> tuple[Tensor, Tensor]:
     """Returns logits, and the few ids that hold nearly all the probability.
 
     With so few likely tokens, rounding does not change which one is sampled.
@@ -23,9 +23,9 @@ def _draw_logits(inputs: Inputs, vocab_size: int) -> tuple[Tensor, Tensor]:
     return logits, likely
 
 
-def run_sampler(inputs: Inputs, vocab_size: int, max_bans: int) -> list[Tensor]:
-    """Samples with eight combinations of settings, each in two rows."""
-    logits, _ = _draw_logits(inputs, vocab_size)
+def draw_sampler_inputs(inputs: Inputs, vocab_size: int, max_bans: int) -> list[Tensor]:
+    """Returns the sampler's arguments for eight combinations of settings, each in two rows."""
+    logits, _ = draw_logits(inputs, vocab_size)
 
     def repeat_over_rows(*values: float, dtype: torch.dtype = torch.float32) -> Tensor:
         return inputs.upload(values * (ROWS // len(values)), dtype)
@@ -41,7 +41,11 @@ def run_sampler(inputs: Inputs, vocab_size: int, max_bans: int) -> list[Tensor]:
     positions = inputs.upload(inputs.permute(ROWS))
     banned = inputs.upload(banned)
     logits = inputs.cast(logits)
-    tokens, logprobs = sample(logits, seeds, positions, temperature, top_k, top_p, banned, min_p)
+    return [logits, seeds, positions, temperature, top_k, top_p, banned, min_p]
+
+
+def run_sampler(inputs: Inputs, vocab_size: int, max_bans: int) -> list[Tensor]:
+    tokens, logprobs = sample(*draw_sampler_inputs(inputs, vocab_size, max_bans))
     # The sine sets neighbouring ids far apart, so that a wrong token exceeds the tolerance.
     return [tokens.float().sin(), logprobs]
 
@@ -50,7 +54,7 @@ def run_logprobs(
     inputs: Inputs, vocab_size: int, transform: LogitTransform, with_gradients: bool
 ) -> list[Tensor]:
     """The hidden states are the identity, so both sides get exactly the same logits."""
-    logits, likely = _draw_logits(inputs, vocab_size)
+    logits, likely = draw_logits(inputs, vocab_size)
     weight = inputs.cast(logits.T.contiguous())
     hidden = inputs.cast(torch.eye(ROWS))
     targets = inputs.upload(likely[torch.arange(ROWS) % len(likely)])

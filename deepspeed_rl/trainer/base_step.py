@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -16,6 +17,9 @@ from deepspeed_rl.trainer.rollout_worker import all_gather_experiences
 from deepspeed_rl.trainer.setup.models import Models
 from deepspeed_rl.types import Group
 
+if TYPE_CHECKING:
+    from deepspeed_rl.trainer.sampling_masks import MaskReader
+
 
 @dataclass(frozen=True)
 class BaseStep(ABC):
@@ -26,6 +30,7 @@ class BaseStep(ABC):
     algorithm: Algorithm
     limits: BatchLimits
     callbacks: Callbacks
+    mask_reader: "MaskReader | None" = None
 
     @abstractmethod
     def run(self, state: RunState, max_gap: float | None = None) -> dict[int, Group]:

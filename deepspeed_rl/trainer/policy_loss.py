@@ -21,6 +21,7 @@ from deepspeed_rl.trainer.step_data import StepData
 if TYPE_CHECKING:
     from deepspeed_rl.trainer.divergence_loss import DivergenceLoss
     from deepspeed_rl.trainer.expert_load import ExpertLoad
+    from deepspeed_rl.trainer.sampling_masks import StepMasks
 
 # The metrics that are means over actions, in the order of their rows in `PolicyLoss._sums`.
 MEAN_METRICS = (
@@ -49,18 +50,23 @@ class PolicyLoss:
         reference_logprobs: Tensor | None,
         old_logprobs: Tensor | None,
         teacher: ModelEngine | None = None,
+        masks: "StepMasks | None" = None,
     ) -> None:
         """Each tensor has one value for each of this rank's actions."""
         self.finished_updates = 0
         self._policy = policy
         self._algorithm = algorithm
         self._data = data
+        self._masks = masks
 
         # These values travel with their sequences to the ranks that train on them.
         self._values = {"advantages": advantages}
         if reference_logprobs is not None:
             self._values["reference_logprobs"] = reference_logprobs
-        if old_logprobs is not None:
+        if masks:
+            # Any old log-probabilities are not those within the masks, so they are computed again.
+            self._values["sampled_log_masses"] = masks.log_masses
+        elif old_logprobs is not None:
             self._values["old_logprobs"] = old_logprobs
         self._values["sampled_logprobs"] = data.sampled_logprobs
         self._values["is_current"] = data.is_current
@@ -97,6 +103,7 @@ class PolicyLoss:
             needs_current=is_first,
             replays_experts=True,
             reader="both" if self._divergence else "policy",
+            sampling_masks=self._masks.sets if self._masks else None,
         )
 
     @torch.no_grad()
@@ -145,9 +152,13 @@ class PolicyLoss:
         return self._expert_load.shares if self._expert_load else None
 
     def _build_actions(self, batch: MicroBatch, output: PolicyOutput) -> losses.Actions:
-        if self.finished_updates == 0:
+        is_old = self.finished_updates == 0
+        if is_old:
             batch.values["old_logprobs"] = output.logprobs.detach()
-        return self._algorithm.build_actions(batch, output)
+        actions = self._algorithm.build_actions(batch, output)
+        if self._masks:
+            return self._masks.restrict(actions, output, batch, is_old)
+        return actions
 
     @torch.no_grad()
     def measure_without_update(self) -> None:
@@ -164,9 +175,10 @@ class PolicyLoss:
         if self._expert_load and output.router_statistics is not None:
             self._expert_load.accumulate(output.router_statistics)
         assert actions.sampled_logprobs is not None and actions.entropy is not None
-        gap = (actions.old_logprobs - actions.sampled_logprobs).abs()
-        reference_logprobs = batch.values.get("reference_logprobs", actions.logprobs)
-        kl = losses.estimate_kl(actions.logprobs, reference_logprobs, actions.settings)
+        # These two are over the whole vocabulary. Within a mask of one token, all models agree.
+        gap = (batch.values["old_logprobs"] - batch.values["sampled_logprobs"]).abs()
+        reference_logprobs = batch.values.get("reference_logprobs", output.logprobs)
+        kl = losses.estimate_kl(output.logprobs, reference_logprobs, actions.settings)
         ratio, limited_ratio = losses.importance_weights(actions)
         is_clipped = losses.is_clipped(actions).float()
         is_limited = (ratio != limited_ratio).float()
@@ -200,6 +212,8 @@ class PolicyLoss:
         metrics = self._compute_means(self._sums, max(1, self.finished_updates))
         if self._expert_load:
             metrics |= self._expert_load.compute_metrics()
+        if self._masks:
+            metrics |= self._masks.metrics
         return metrics
 
     def compute_update_metrics(self) -> Metrics:

@@ -129,6 +129,7 @@ class Step(BaseStep):
             inputs.reference_logprobs,
             inputs.old_logprobs,
             self.models.teacher,
+            self.mask_reader.read(data.sequences) if self.mask_reader else None,
         )
         if data.version < settings.critic.warmup_steps:
             # Only the critic learns in its warm-up, so the policy is only measured.

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from deepspeed_rl.model.policy import Row
 from deepspeed_rl.model.spec import ModelSpec, Router
 from deepspeed_rl.trainer.dispatch import BatchLimits, MicroBatch, TrainSample, dispatch
 from deepspeed_rl.types import Experience, episode_reward
+
+if TYPE_CHECKING:
+    from deepspeed_rl.kernels.masked_logprobs import TokenSets
 
 # The tensors of `Rollouts` that have one value for each episode. The rest have one for each action.
 _PER_EPISODE_FIELDS = ("rewards", "groups", "failed", "standardized_rewards")
@@ -200,6 +203,7 @@ class StepData:
         needs_current: bool = False,
         replays_experts: bool = False,
         reader: Literal["policy", "teacher", "both"] = "policy",
+        sampling_masks: "Sequence[TokenSets] | None" = None,
     ) -> list[MicroBatch]:
         """Packs all ranks' sequences into micro-batches, and returns this rank's share of those.
 
@@ -213,6 +217,7 @@ class StepData:
                 sense only for the policy.
             reader: For "teacher", `teacher_rows` replace the sequences. For "both", they travel
                 beside them.
+            sampling_masks: If given, each sequence's row carries its own.
         """
         indices = self._find_sequences_with(action_mask)
         if needs_current:
@@ -230,6 +235,8 @@ class StepData:
             start = self._offsets[index]
             end = self._offsets[index + 1]
             row = build_row(self.sequences[index], routers)
+            if sampling_masks:
+                row = row._replace(sampling_masks=sampling_masks[index])
             group_index = self._group_of_sequence[index]
             teacher_row = self.teacher_rows.get(index) if reader == "both" else None
             if reader == "teacher":

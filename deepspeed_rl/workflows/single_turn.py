@@ -59,4 +59,5 @@ def completion_to_experience(
         temperature=completion.sampling.temperature,
         routes=bytes(completion.routed_experts),
         images=completion.images,
+        sampling_masks=bytes(completion.sampling_masks),
     )

@@ -97,6 +97,7 @@ class Transcript:
         sequence.tokens += new_prompt_ids + reply_ids
         sequence.logprobs += completion.logprobs
         sequence.versions += completion.versions
+        sequence.sampling_masks += completion.sampling_masks
         sequence.images = completion.images
         sequence.routes = routes
         sequence.turn_lengths.append(len(reply_ids))

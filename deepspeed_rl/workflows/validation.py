@@ -74,6 +74,7 @@ def _normalize(
         temperature=temperature,
         routes=bytes(given.routes),
         images=list(given.images),
+        sampling_masks=bytes(given.sampling_masks),
     )
 
 

@@ -262,6 +262,8 @@ CASES = {
     "rl.algorithm.clip_high": Case(0.001),
     "rl.algorithm.dual_clip": Case(1.0),
     "rl.algorithm.max_ratio": Case(1.0, algorithm(loss="cispo")),
+    "rl.algorithm.sampling_mask": Case(False, TOP_K),
+    "rl.rollout.sampling_mask_width": Case(1, TOP_K),
     "rl.algorithm.kl_coef": Case(0.5),
     "rl.algorithm.kl_in": Case("reward", KL),
     "rl.algorithm.kl_estimator": Case("k2", KL),

@@ -26,9 +26,11 @@ from deepspeed_rl.kernels import (
     last_number,
     latent_attention,
     logprobs,
+    masked_logprobs,
     prefill_attention,
     prefix_gradients,
     sampler,
+    sampling_mask,
     text_match,
     tiles,
     token_match,
@@ -167,6 +169,13 @@ def compile_vocabulary(dtype):
         options = divergence.Divergence(beta, transform, transform)
         statistics = divergence.forward_triton(logits, logits, options)
         divergence.backward_triton(logits, logits, options, statistics, FLOAT)
+    sampling_mask.sample_with_mask_triton(
+        logits, INT64, INT64, FLOAT, INT64, FLOAT, banned, FLOAT, 256
+    )
+    sets = masked_logprobs.ChunkSets(INT64, FLOAT, banned)
+    masked_logprobs.masked_forward_triton(logits, INT64, sets, transform)
+    rows = (FLOAT, FLOAT, FLOAT)
+    masked_logprobs.masked_backward_triton(logits, INT64, sets, rows, rows, transform)
 
 
 def compile_rewards():

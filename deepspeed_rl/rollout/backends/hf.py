@@ -31,6 +31,7 @@ class HFRollout(LocalEngine):
     """Uses the hybrid engine's sampler, so a seed gives the same tokens in both engines."""
 
     name = "hf"
+    records_sampling_masks = True
 
     def _prepare_model(self, inference_model: InferenceModel) -> None:
         model = inference_model.model
@@ -56,7 +57,10 @@ class HFRollout(LocalEngine):
         if self.config.fp32_head:
             use_fp32_head(model)
         device = inference_model.device
-        probes = list_sampler_probes(self.limits.vocab_size, MAX_EOS_IDS, device, torch.float32)
+        mask_width = self.config.sampling_mask_width
+        probes = list_sampler_probes(
+            self.limits.vocab_size, MAX_EOS_IDS, device, torch.float32, mask_width
+        )
         run_probes(probes, device)
 
     def _add_request(self, completion: Completion) -> None:
@@ -74,7 +78,9 @@ class HFRollout(LocalEngine):
         self.stats["prefill_tokens"] += sum(len(row) - 1 for row in rows)
 
         def choose_tokens(logits: Tensor) -> tuple[Tensor, bool]:
-            token_ids, logprobs = sampler.sample_next(logits)
+            token_ids, logprobs, *records = sampler.sample_next(logits)
+            if records:
+                _append_masks(batch, records[0])
             outputs = zip(batch, token_ids.tolist(), logprobs.tolist(), strict=True)
             for completion, token_id, logprob in outputs:
                 if completion.finish_reason is None:
@@ -85,7 +91,8 @@ class HFRollout(LocalEngine):
         generate = _generate_with_cache if self._can_use_cache else _generate_without_cache
         with self._inference_context():
             penalty_ids = self.limits.vocab_size if has_repetition_penalty(batch) else 0
-            sampler = SamplerState(len(batch), self._inference_model.device, penalty_ids)
+            device = self._inference_model.device
+            sampler = SamplerState(len(batch), device, penalty_ids, self.config.sampling_mask_width)
             sampler.load(batch)
             generate(self._inference_model.model, rows, num_steps, choose_tokens)
 
@@ -113,6 +120,16 @@ class HFRollout(LocalEngine):
         # Finished rows keep growing with the batch, and must stay inside the context.
         num_steps = min(num_steps, self.limits.context - width)
         return batch, min(num_steps, config.new_tokens_per_chunk or num_steps)
+
+
+def _append_masks(batch: list[Completion], records: Tensor) -> None:
+    """Gives each unfinished request the sampling mask of its next token."""
+    from deepspeed_rl.rollout.sampling_masks import MaskEncoder
+
+    masks = MaskEncoder(records[:, None].cpu().numpy())
+    for row, completion in enumerate(batch):
+        if completion.finish_reason is None:
+            masks.append(completion, row, num_tokens=1)
 
 
 def _generate_with_cache(

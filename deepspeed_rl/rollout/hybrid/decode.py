@@ -20,6 +20,7 @@ from deepspeed_rl.rollout.sampler_state import has_repetition_penalty
 
 if TYPE_CHECKING:
     from deepspeed_rl.rollout.hybrid.routed_experts import RoutedExpertsRecorder
+    from deepspeed_rl.rollout.sampling_masks import MaskEncoder
 
 GPU_BURST_STEPS = 8
 
@@ -37,6 +38,7 @@ class Burst:
         num_steps: int,
         outputs: list[Tensor],
         num_prefill_passes: int,
+        has_masks: bool = False,
     ) -> None:
         self.sequences = sequences
         self.num_steps = num_steps
@@ -46,6 +48,7 @@ class Burst:
             output[:num_rows, :num_steps].to("cpu", non_blocking=True, copy=True)
             for output in outputs
         ]
+        self._mask_records = self._host_outputs.pop(2) if has_masks else None
         self._copied_event = None
         if outputs[0].is_cuda:
             self._copied_event = torch.cuda.current_stream().record_event()
@@ -67,6 +70,14 @@ class Burst:
             self.sequences, token_ids.tolist(), logprobs.tolist(), routed_experts, strict=True
         )
 
+    def read_sampling_masks(self) -> "MaskEncoder | None":
+        """Returns the rows' masks, if they were recorded. Call it after `read`."""
+        if self._mask_records is None:
+            return None
+        from deepspeed_rl.rollout.sampling_masks import MaskEncoder
+
+        return MaskEncoder(self._mask_records.numpy())
+
 
 class Decoder:
     """Queues bursts on the device.
@@ -87,6 +98,7 @@ class Decoder:
         max_burst_steps: int | None,
         experts_recorder: "RoutedExpertsRecorder | None",
         use_compile: bool,
+        mask_width: int | None = None,
     ) -> None:
         is_gpu = graphs.can_capture(model.device)
         self.burst_steps = 1
@@ -94,6 +106,7 @@ class Decoder:
             self.burst_steps = min(GPU_BURST_STEPS, max_burst_steps or GPU_BURST_STEPS)
         self.overlaps_bursts = is_gpu and active_paths().overlapped_bursts
         self._model = model
+        self._mask_width = mask_width
         self._use_compile = use_compile
         self._experts_recorder = experts_recorder
         self._graph_recorder = graphs.GraphRecorder() if use_graphs else None
@@ -116,7 +129,9 @@ class Decoder:
             step()
         recorder = self._experts_recorder
         num_prefill_passes = recorder.num_prefill_passes if recorder else 0
-        return Burst(sequences, num_steps, batch.outputs, num_prefill_passes)
+        return Burst(
+            sequences, num_steps, batch.outputs, num_prefill_passes, bool(self._mask_width)
+        )
 
     def release(self) -> None:
         """Forgets the sequences, and frees the block table. The graphs stay valid."""
@@ -165,4 +180,5 @@ class Decoder:
             self._experts_recorder,
             has_penalty,
             self._use_compile,
+            self._mask_width,
         )

@@ -27,8 +27,9 @@ class DecodeBatch:
     """The buffers of one batch size. They never move, so a CUDA graph can record `step`.
 
     Attributes:
-        outputs: The burst's token ids and log-probabilities, each [size, burst_steps]. With routing
-            replay there is a third tensor, the routed experts, [size, burst_steps, width].
+        outputs: The burst's token ids and log-probabilities, each [size, burst_steps]. The records
+            of any sampling masks follow, and then with routing replay the routed experts. Both
+            are [size, burst_steps, width].
         step_index: [1]. The column of `outputs` that the next step writes.
         prefix_lengths: [size]. The number of tokens that a row shares with its prefix group.
         prefix_groups: [groups, PREFIX_GROUP_SIZE]. The rows of each group, padded with -1. Both
@@ -44,6 +45,7 @@ class DecodeBatch:
         experts_recorder: "RoutedExpertsRecorder | None",
         has_penalty: bool = False,
         use_compile: bool = False,
+        mask_width: int | None = None,
     ) -> None:
         device = block_table.slots.device
         self.model = model
@@ -56,7 +58,7 @@ class DecodeBatch:
             self._finish = torch.compile(self._finish, dynamic=True)
         self._experts_recorder = experts_recorder
         penalty_ids = model.config.get_text_config().vocab_size if has_penalty else 0
-        self.sampler = SamplerState(size, device, penalty_ids)
+        self.sampler = SamplerState(size, device, penalty_ids, mask_width)
         row_inputs = torch.zeros(3, size, dtype=torch.int64, device=device)
         self._kv_starts, self._state_slots, self._position_offsets = row_inputs
 
@@ -66,6 +68,10 @@ class DecodeBatch:
             torch.zeros(size, burst_steps, dtype=torch.int64, device=device),
             torch.zeros(size, burst_steps, dtype=torch.float32, device=device),
         ]
+        if mask_width:
+            from deepspeed_rl.rollout.sampling_masks import create_record_buffer
+
+            self.outputs.append(create_record_buffer(size, burst_steps, mask_width, device))
         if experts_recorder:
             shape = (size, burst_steps, experts_recorder.width)
             self.outputs.append(torch.zeros(shape, dtype=experts_recorder.dtype, device=device))
@@ -105,7 +111,7 @@ class DecodeBatch:
         return position + self._position_offsets, kv_positions, state_slots
 
     def _sample_and_record(self, logits: Tensor, routed_experts: Tensor | None) -> None:
-        results: tuple[Tensor, ...] = self.sampler.sample_next(logits)
+        results = self.sampler.sample_next(logits)
         if routed_experts is not None:
             results += (routed_experts,)
         for output, result in zip(self.outputs, results, strict=True):

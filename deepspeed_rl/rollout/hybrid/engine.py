@@ -44,6 +44,7 @@ class HybridEngineRollout(LocalEngine):
     """
 
     name = "hybrid_engine"
+    records_sampling_masks = True
     _attention = PACKED_ATTENTION
 
     # `_build_runner` sets these two. `_has_runner` is False before that, and after a shutdown.
@@ -84,18 +85,21 @@ class HybridEngineRollout(LocalEngine):
     def _postprocess(self, burst: Burst) -> None:
         """Waits for a burst, appends its tokens, and finishes the requests that they end."""
         outputs = burst.read()
+        masks = burst.read_sampling_masks()
         running = self._scheduler.running
         recorder = self._runner.experts_recorder
         if recorder:
             num_slots = self._scheduler.radix_cache.high_water_mark
             recorder.commit_prefills(burst.num_prefill_passes, num_slots)
-        for sequence, token_ids, logprobs, routed_experts in outputs:
+        for row, (sequence, token_ids, logprobs, routed_experts) in enumerate(outputs):
             if running.get(sequence.completion) is not sequence:
                 # It has finished, or been preempted or interrupted, since the burst was queued.
                 continue
             if recorder and routed_experts is not None:
                 recorder.record_decode_steps(sequence, routed_experts)
-            self._append_tokens(sequence.completion, token_ids, logprobs)
+            num_tokens = self._append_tokens(sequence.completion, token_ids, logprobs)
+            if masks:
+                masks.append(sequence.completion, row, num_tokens)
             if recorder:
                 recorder.append_to_completion(sequence)
 
@@ -169,7 +173,8 @@ class HybridEngineRollout(LocalEngine):
         self.images = spec.vision.reader if spec.vision else None
         if self.config.fp32_head:
             use_fp32_head(model)
-        probes = list_engine_probes(model, spec, self.config.fp32_head, MAX_EOS_IDS)
+        mask_width = self.config.sampling_mask_width
+        probes = list_engine_probes(model, spec, self.config.fp32_head, MAX_EOS_IDS, mask_width)
         run_probes(probes, inference_model.device)
         self._agree_on_fast_paths()
         self._kernel_paths = list(dict.fromkeys(probe.path for probe in probes))

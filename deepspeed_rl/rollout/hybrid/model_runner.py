@@ -83,6 +83,7 @@ class ModelRunner:
             config.new_tokens_per_chunk,
             self.experts_recorder,
             compiles_whole_step,
+            config.sampling_mask_width,
         )
 
     def run(self, scheduled: SchedulerOutput) -> Burst:

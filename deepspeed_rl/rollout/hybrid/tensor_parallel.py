@@ -53,6 +53,7 @@ class TensorParallelRollout(StreamingEngine):
     """
 
     name = TensorParallelWorker.name
+    records_sampling_masks = True
 
     def __init__(
         self,

@@ -165,6 +165,14 @@ def _find_in_sampling(rl: Settings, run: RunFeatures) -> Iterator[IdleKeys]:
             yield IdleKeys("rl", "eval", reason)
     if rl.curriculum and not rl.curriculum.max_skip:
         yield IdleKeys("rl.curriculum", "skip_easy skip_hard", "while rl.curriculum.max_skip is 0")
+    if not rl.restricts_sampling:
+        reason = (
+            "unless the loss reads tokens that are sampled with top_k, top_p, min_p, "
+            "suppress_tokens or min_new_tokens, and not greedily"
+        )
+        yield IdleKeys("rl.algorithm", "sampling_mask", reason)
+    if not rl.sampling_mask_width or rl.rollout.engine in ("vllm", "stub"):
+        yield IdleKeys("rl.rollout", "sampling_mask_width", "where no sampling mask is recorded")
     if rl.eval_sampling.temperature <= 0:
         yield IdleKeys("rl.eval.sampling", "top_p top_k min_p", "on greedy decoding")
     if rl.eval.sampling.n_samples_per_prompt == 1 and not run.has_pass_rates:

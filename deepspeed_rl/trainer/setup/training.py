@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 
@@ -81,7 +82,12 @@ def build_step(
     if not job.algorithm.settings.uses_advantages:
         assert job.supervised
         step_class = job.supervised.step_class
-    return step_class(batch_source, models, job.algorithm, limits, callbacks), worker, meter
+    step = step_class(batch_source, models, job.algorithm, limits, callbacks)
+    if worker and job.config.rl.sampling_mask_width and not is_scripted(job.engine_class):
+        from deepspeed_rl.trainer.sampling_masks import MaskReader
+
+        step = replace(step, mask_reader=MaskReader(job.config.rl.sampling, worker.server.engine))
+    return step, worker, meter
 
 
 def _plan_memory(job: Job, progress: Progress, stack: ExitStack) -> MemoryPlan:

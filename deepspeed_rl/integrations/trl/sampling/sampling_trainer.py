@@ -88,7 +88,8 @@ class SamplingTrainer(BaseTrainer):
         if rl.get("images") and "lora" not in self.args.get_rl_block():
             # TRL trains whatever part of a vision tower is not frozen.
             rl["train_tower"] = has_trainable_tower(find_language_model(self.model))
-        return rl
+        # TRL normalizes over the whole vocabulary, whatever its sampler's filters.
+        return rl | {"algorithm": rl.get("algorithm", {}) | {"sampling_mask": False}}
 
     def _build_objects(self, eval_dataset: EvalData | None) -> dict[str, Any]:
         conventions = self._build_conventions()
