@@ -102,7 +102,8 @@ def _lower_failed(
 ) -> RewardTerm:
     """Gives each failed episode at most the worst graded score, minus its shortfall.
 
-    Its sum then cannot lie above a graded episode's, however the terms are scaled.
+    Its sum then lies above no graded episode's, however the terms are scaled. The exception is a
+    shortfall that pulls the mean down beside a None, which `lower_failed_advantages` corrects.
     """
     scores = list(term.scores)
     failed = [index for index, episode in enumerate(episodes) if episode[-1].failure]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from deepspeed_rl.algorithms import losses
 from deepspeed_rl.algorithms.advantages import Rollouts
+from deepspeed_rl.errors import InputError
 from deepspeed_rl.integrations.trl.online import online_losses
 from deepspeed_rl.integrations.trl.online.online_algorithm import PREFIX, OnlineAlgorithm
 from deepspeed_rl.integrations.trl.online.online_samples import (
@@ -27,6 +28,8 @@ class RLOOAlgorithm(OnlineAlgorithm):
         self._kl_metrics: Metrics = {}
         rollouts = super()._build_rollouts()
         if self._args.reward_clip_range:
+            if self._standardizes_each_reward:
+                raise InputError("reward_clip_range clips a sum that GDPO never reads. Remove it.")
             rollouts.rewards.clamp_(*self._args.reward_clip_range)
         return rollouts
 
