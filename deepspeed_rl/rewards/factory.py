@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # These take too little time to be worth a worker process.
 CHEAP_REWARDS = ("format", "length_penalty", "repetition_penalty")
 FUNCTION_REWARDS = (*CHEAP_REWARDS, "math")
-CLASS_REWARDS = ("code", "reward_model", "http", "judge")
+CLASS_REWARDS = ("code", "reward_model", "http", "judge", "ranking_judge")
 BUILTIN_REWARDS = (*KERNEL_REWARDS, *FUNCTION_REWARDS, *CLASS_REWARDS)
 
 # Every other numeric argument of a built-in reward must be positive.
@@ -156,6 +156,11 @@ def _build_class_scorer(name: str, args: dict[str, Any], context: RewardContext)
         _check_constructor_args(RewardModelScorer, run_args, args)
         args = args | {"model": resolve_model_path(args["model"], context.folder)}
         return RewardModelScorer(*run_args, **args)
+    if name == "ranking_judge":
+        from deepspeed_rl.rewards.ranking_judge import RankingJudgeScorer
+
+        _check_constructor_args(RankingJudgeScorer, (context.vocabulary,), args)
+        return RankingJudgeScorer(context.vocabulary, **args)
 
     from deepspeed_rl.rewards.remote import HttpScorer, JudgeScorer
 

@@ -30,6 +30,7 @@ from deepspeed_rl.rewards.signatures import build_openrlhf_arguments
 from deepspeed_rl.rewards.verdicts import ForgedScoreError, parse_verdict
 from deepspeed_rl.tokenization.messages import ContentPart, extract_text, has_images
 from deepspeed_rl.tokenization.vocabulary import Vocabulary
+from deepspeed_rl.types import Task, TextOrChat
 
 MAX_CONNECTIONS = 32
 FIRST_RETRY_SECONDS = 0.5
@@ -46,7 +47,7 @@ _Result = TypeVar("_Result")
 _get_ssl_context = functools.cache(ssl.create_default_context)
 
 
-class _RequestError(Exception):
+class RequestError(Exception):
     """One request has failed.
 
     Attributes:
@@ -69,7 +70,7 @@ class _RequestError(Exception):
 
 
 def _is_temporary(error: BaseException) -> bool:
-    return isinstance(error, _RequestError) and error.is_temporary
+    return isinstance(error, RequestError) and error.is_temporary
 
 
 def _parse_http_date(text: str) -> float | None:
@@ -141,7 +142,7 @@ class _RemoteScorer(Scorer):
         def count_failure(state: tenacity.RetryCallState) -> None:
             nonlocal failures, answers_seen
             error = state.outcome.exception() if state.outcome else None
-            is_refused = isinstance(error, _RequestError) and error.is_refused
+            is_refused = isinstance(error, RequestError) and error.is_refused
             is_early = (state.seconds_since_start or 0) < MAX_RETRY_AFTER_SECONDS
             # Under a rate limit, a request only waits for its turn while others get through.
             if is_refused and is_early and self._num_answers > answers_seen:
@@ -165,7 +166,7 @@ class _RemoteScorer(Scorer):
         """Posts `body` with retries, and returns the JSON of the response.
 
         Raises:
-            _RequestError: No attempt succeeded, and a reply may be the cause.
+            RequestError: No attempt succeeded, and a reply may be the cause.
             ConnectionError: There is an outage. This fails only the task, so a run survives a
                 short outage and stops during a long one.
         """
@@ -175,7 +176,7 @@ class _RemoteScorer(Scorer):
         async with semaphore, self._create_client() as client:
             try:
                 return await self._build_retrying()(self._post_once, client, content)
-            except _RequestError as error:
+            except RequestError as error:
                 if error.is_outage:
                     raise ConnectionError(self._describe_failure(error)) from None
                 raise
@@ -204,22 +205,22 @@ class _RemoteScorer(Scorer):
                 return response.json()
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
             is_outage = isinstance(error, _OUTAGE_ERRORS)
-            raise _RequestError(first_line(error), True, is_outage) from error
+            raise RequestError(first_line(error), True, is_outage) from error
 
         status = response.status_code
         message = f"status {status}, {response.content[:200]!r}"
         is_temporary = status >= 500 or status in (408, 429)
         wait = parse_retry_after(response.headers) if is_temporary else None
         if wait is None:
-            raise _RequestError(message, is_temporary, status in _OUTAGE_STATUSES, status == 429)
+            raise RequestError(message, is_temporary, status in _OUTAGE_STATUSES, status == 429)
         if wait > MAX_RETRY_AFTER_SECONDS:
             message += f". Its Retry-After of {wait:.0f} s is over {MAX_RETRY_AFTER_SECONDS} s"
-            raise _RequestError(message, is_outage=True)
+            raise RequestError(message, is_outage=True)
         self._paused_until = max(self._paused_until, time.monotonic() + wait)
-        raise _RequestError(message, is_temporary=True, is_outage=True, is_refused=True)
+        raise RequestError(message, is_temporary=True, is_outage=True, is_refused=True)
 
 
-async def _gather(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:
+async def gather_or_cancel(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:
     """Runs the calls at once. If one raises, the others are cancelled and send nothing more."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
@@ -256,12 +257,12 @@ class HttpScorer(_RemoteScorer):
     async def score_async(self, samples: Sequence[Sample]) -> list[Score]:
         try:
             return await self._request_scores(samples)
-        except _RequestError as error:
+        except RequestError as error:
             group_error = error
         # One reply may have caused that, and must not escape by taking its group with it.
         errors = []
         if len(samples) > 1:
-            errors = await _gather(map(self._try_alone, samples))
+            errors = await gather_or_cancel(map(self._try_alone, samples))
         if all(errors):
             raise ConnectionError(self._describe_failure(group_error))
 
@@ -269,7 +270,7 @@ class HttpScorer(_RemoteScorer):
         graded = [sample for sample, error in zip(samples, errors, strict=True) if not error]
         try:
             scores = iter(await self._request_scores(graded))
-        except _RequestError as error:
+        except RequestError as error:
             raise ConnectionError(self._describe_failure(error)) from None
         return [Score.failed(error) if error else next(scores) for error in errors]
 
@@ -289,7 +290,7 @@ class HttpScorer(_RemoteScorer):
         """Returns why the server fails on this sample, or None if it does not."""
         try:
             await self._post_samples([sample])
-        except _RequestError as error:
+        except RequestError as error:
             return str(error)
         return None
 
@@ -340,25 +341,32 @@ class JudgeScorer(_RemoteScorer):
     async def score_async(self, samples: Sequence[Sample]) -> list[Score]:
         # A group's samples share their prompt, whose images take a while to encode.
         prompts = {id(sample.task.prompt): sample.task.prompt for sample in samples}
-        parts = {}
-        for key, prompt in prompts.items():
-            if has_images(prompt) and not self._ignore_images:
-                parts[key] = await asyncio.to_thread(list_prompt_parts, prompt, False)
-            else:
-                parts[key] = list_prompt_parts(prompt, ignore_images=True)
-        scores = await _gather(
-            self._score_sample(sample, parts[id(sample.task.prompt)]) for sample in samples
+        parts = {key: await self._list_prompt_parts(prompt) for key, prompt in prompts.items()}
+        scores = await gather_or_cancel(
+            self._grade(
+                self._vocabulary.text(each.token_ids), each.task, parts[id(each.task.prompt)]
+            )
+            for each in samples
         )
-        if scores and all(score.error for score in scores):
-            raise ConnectionError(self._describe_failure(scores[0].error))
+        self._check_for_outage(scores)
         return scores
 
-    async def _score_sample(self, sample: Sample, prompt_parts: list[ContentPart]) -> Score:
-        reply = self._vocabulary.text(sample.token_ids)
-        answer = sample.task.answer
-        values = {
+    async def _list_prompt_parts(self, prompt: TextOrChat) -> list[ContentPart]:
+        if has_images(prompt) and not self._ignore_images:
+            return await asyncio.to_thread(list_prompt_parts, prompt, False)
+        return list_prompt_parts(prompt, ignore_images=True)
+
+    def _check_for_outage(self, scores: Sequence[Score]) -> None:
+        if scores and all(score.error for score in scores):
+            raise ConnectionError(self._describe_failure(scores[0].error))
+
+    async def _grade(
+        self, reply: str, task: Task, prompt_parts: list[ContentPart], **more_values: str
+    ) -> Score:
+        """Grades one reply. `more_values` fill further fields of the template."""
+        values = more_values | {
             "completion": reply,
-            "answer": "(none)" if answer is None else str(answer),
+            "answer": "(none)" if task.answer is None else str(task.answer),
             "scale": f"{self._scale:g}",
             "marker": compute_marker(reply),
         }
@@ -372,14 +380,13 @@ class JudgeScorer(_RemoteScorer):
                 template = f'{self._prompt_template}\n\nWrite your own score as "{label}: N".'
                 content = fill_template(template, prompt_parts, values)
                 return await self._request_score(content, reply, label)
-        except _RequestError as error:
+        except RequestError as error:
             return Score.failed(str(error))
         except ForgedScoreError:
             return Score.failed("the verdict's only score may be a quotation from the reply")
 
-    async def _request_score(
-        self, content: str | list[ContentPart], reply: str, label: str
-    ) -> Score:
+    async def _request_verdict(self, content: str | list[ContentPart]) -> tuple[str, bool]:
+        """Returns what the judge writes, and whether it has run out of tokens."""
         messages = [{"role": "user", "content": content}]
         response = await self._post_json(self._request | {"messages": messages})
         if not isinstance(response, dict) or not {"choices", "error"} & response.keys():
@@ -391,8 +398,13 @@ class JudgeScorer(_RemoteScorer):
             verdict = extract_text(choice["message"]["content"])
         except (LookupError, TypeError, AttributeError):
             # Gateways and content filters report some failures with the status 200.
-            return Score.failed(f"the response has no verdict: {response!r:.200}")
-        is_cut_off = choice.get("finish_reason") == "length"
+            raise RequestError(f"the response has no verdict: {response!r:.200}") from None
+        return verdict, choice.get("finish_reason") == "length"
+
+    async def _request_score(
+        self, content: str | list[ContentPart], reply: str, label: str
+    ) -> Score:
+        verdict, is_cut_off = await self._request_verdict(content)
         value = parse_verdict(verdict, reply, self._scale, is_cut_off, label)
         if value is not None:
             return Score(value, {})

@@ -115,19 +115,19 @@ class Reward:
             episodes: The episodes that were sampled for it.
             step: The number of training steps so far.
         """
-        experiences = [episode[-1] for episode in episodes if _needs_scores(episode)]
-        if not experiences:
+        unrewarded = [episode for episode in episodes if _needs_scores(episode)]
+        if not unrewarded:
             return
         step = _find_sampling_step(episodes, step)
-        samples = [Sample.from_experience(task, experience, step) for experience in experiences]
+        samples = [Sample.from_episode(task, episode, step) for episode in unrewarded]
         labels = [label for label, scorer in self.scorers.items() if scorer.overlaps_decoding]
         calls = [_score_or_defer(self.scorers[label], samples) for label in labels]
         results = await asyncio.gather(*calls)
         for label, scores in zip(labels, results, strict=True):
             if scores is None:
                 continue
-            for experience, score in zip(experiences, scores, strict=True):
-                record_score(experience, label, score)
+            for episode, score in zip(unrewarded, scores, strict=True):
+                record_score(episode[-1], label, score)
 
     def finalize_rewards(
         self, tasks: Sequence[Task], episodes: Sequence[list[Experience]], step: int
@@ -149,18 +149,19 @@ class Reward:
         for group in groups:
             steps += [_find_sampling_step(group, step)] * len(group)
         unrewarded = [
-            (task, episode[-1], group_step)
+            (task, episode, group_step)
             for (task, episode), group_step in zip(pairs, steps, strict=True)
             if _needs_scores(episode)
         ]
         for indices in self._plan_batches([task for task, _, _ in unrewarded]):
             for label in self.scorers:
                 self._score_missing(label, [unrewarded[index] for index in indices])
+        experiences = [episode[-1] for _, episode, _ in unrewarded]
         for label in self.scorers:
-            self._check_scorer_works(label, [experience for _, experience, _ in unrewarded])
+            self._check_scorer_works(label, experiences)
 
         ceilings = {}
-        for _, experience, _ in unrewarded:
+        for experience in experiences:
             total = self._sum_scores(experience)
             if not experience.failure:
                 experience.reward = total
@@ -173,16 +174,19 @@ class Reward:
         plans = (scorer.plan_batches(tasks) for scorer in self.scorers.values())
         return next(filter(None, plans), [range(len(tasks))])
 
-    def _score_missing(self, label: str, batch: Sequence[tuple[Task, Experience, int]]) -> None:
+    def _score_missing(
+        self, label: str, batch: Sequence[tuple[Task, list[Experience], int]]
+    ) -> None:
         scorer = self.scorers[label]
         scorer.check_copies()
         experiences = []
         samples = []
-        for task, experience, step in batch:
+        for task, episode, step in batch:
+            experience = episode[-1]
             # A scorer that has moved to this thread replaces the scores of its copies.
             if label not in experience.scores or not scorer.overlaps_decoding:
                 experiences.append(experience)
-                samples.append(Sample.from_experience(task, experience, step))
+                samples.append(Sample.from_episode(task, episode, step))
         if samples:
             for experience, score in zip(experiences, scorer.score(samples), strict=True):
                 record_score(experience, label, score)

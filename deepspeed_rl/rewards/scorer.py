@@ -46,6 +46,7 @@ class Sample(NamedTuple):
         step: The number of training steps before the last token of its group was sampled.
         context_tail: The last few tokens that the model saw before that reply.
         trace: The rest of a tool-calling episode, or None for other episodes.
+        episode: All of the episode's experiences.
     """
 
     task: Task
@@ -53,15 +54,16 @@ class Sample(NamedTuple):
     step: int
     context_tail: Sequence[int] = ()
     trace: EpisodeTrace | None = None
+    episode: Sequence[Experience] = ()
 
     @classmethod
-    def from_experience(cls, task: Task, experience: Experience, step: int) -> "Sample":
-        """Builds the sample from an episode's last experience."""
+    def from_episode(cls, task: Task, episode: Sequence[Experience], step: int) -> "Sample":
+        experience = episode[-1]
         token_ids = experience.last_turn_ids
         reply_start = len(experience.tokens) - len(token_ids)
         tail_start = max(0, reply_start - _CONTEXT_TAIL_TOKENS)
         context_tail = experience.tokens[tail_start:reply_start]
-        return cls(task, token_ids, step, context_tail, experience.info.get(TRACE_KEY))
+        return cls(task, token_ids, step, context_tail, experience.info.get(TRACE_KEY), episode)
 
 
 class Score(NamedTuple):
@@ -126,6 +128,7 @@ class Scorer:
         reads_environments: True if it needs each episode's instance of a TRL environment.
         needs_whole_batch: If True, `score` gets a rank's training samples in one call even if they
             hold environments' instances, which otherwise return to their pool group by group.
+        compares_samples: True if a training sample's score is only its rank in its group.
         stateful: The object whose state checkpoints should hold, if any.
         check_answer: Raises ValueError for an answer in the data that the scorer cannot use. It is
             None if the scorer needs no answers.
@@ -135,6 +138,7 @@ class Scorer:
     overlaps_decoding = False
     reads_environments = False
     needs_whole_batch = False
+    compares_samples = False
     stateful: Stateful | None = None
     check_answer: Callable[[Any], object] | None = None
 

@@ -55,7 +55,7 @@ def _parse_grade(points: str, out_of: str | None, scale: float) -> _Grade:
     return _Grade(_parse_points(points), scale)
 
 
-def _strip_thinking(verdict: str) -> str:
+def strip_verdict_thinking(verdict: str) -> str:
     """Returns what follows the judge's thinking. An opening tag further on is only a mention."""
     for opening, closing in THINKING_TAGS.items():
         verdict = verdict.rpartition(closing)[2].strip()
@@ -99,7 +99,7 @@ def parse_verdict(
         ForgedScoreError: The reply has the verdict's only score too.
     """
     has_closing_tag = re.search(_CLOSING_TAG, verdict)
-    verdict = _strip_thinking(verdict)
+    verdict = strip_verdict_thinking(verdict)
     bare = _BARE_NUMBER.fullmatch(verdict)
     if bare and not _is_whole_scale(bare[1], scale):
         # A quotation of "</think>10" would pass the judge's own score off as thinking.

@@ -6,7 +6,11 @@ from deepspeed_rl.rewards.reward import Reward
 from deepspeed_rl.seeds import derive_seed
 from deepspeed_rl.workflows.sources.context import SourceContext, UserObjects
 from deepspeed_rl.workflows.sources.load_data import TableLoader
-from deepspeed_rl.workflows.sources.load_reward import check_reward_fits, choose_default_reward
+from deepspeed_rl.workflows.sources.load_reward import (
+    check_group_size,
+    check_reward_fits,
+    choose_default_reward,
+)
 from deepspeed_rl.workflows.sources.load_workflow import load_workflow
 from deepspeed_rl.workflows.sources.source import Source
 from deepspeed_rl.workflows.workflow import BuiltinWorkflow, Environment, WorkflowLike
@@ -81,6 +85,7 @@ def _build_source(
     if source.reward_spec:
         build_scorer = given.conventions.build_scorer if given.conventions else None
         source.reward = Reward(source.reward_spec, context.rewards, build_scorer)
+        check_group_size(source.reward, rl.sampling.n_samples_per_prompt)
         for table in tables:
             check_reward_fits(source.reward, table, context.vocabulary)
 

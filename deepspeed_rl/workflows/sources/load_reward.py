@@ -40,6 +40,16 @@ def choose_default_reward(table: TaskTable, resumed_rewards: object) -> tuple[st
     return "boxed", reason
 
 
+def check_group_size(reward: Reward, group_size: int) -> None:
+    """Raises InputError if a reward ranks the samples of a prompt, and there is only one."""
+    for scorer in reward.scorers.values():
+        if scorer.compares_samples and group_size < 2:
+            raise InputError(
+                f"The reward {scorer.name} ranks the samples of a prompt, so one sample teaches "
+                'nothing. Set rl.sampling.n_samples_per_prompt to 2 or more, or use "judge".'
+            )
+
+
 def check_reward_fits(reward: Reward, table: TaskTable, vocabulary: Vocabulary) -> None:
     """Raises InputError if the reward needs a column that the rows lack, or rejects an answer."""
     columns = [name for name in table.columns if (name,) != table.prompt_path]
