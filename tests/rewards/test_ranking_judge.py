@@ -1,5 +1,6 @@
 """The reward `ranking_judge`, against a local server."""
 
+import io
 import json
 import re
 import statistics
@@ -7,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import ranks
+import runs
 import tiny
 from stub_training import train_on_replies
 
@@ -17,6 +20,7 @@ from deepspeed_rl.rewards.ranking_judge import RankingJudgeScorer
 from deepspeed_rl.rewards.rankings import InvalidRankingError, parse_ranking
 from deepspeed_rl.rewards.scorer import Sample
 from deepspeed_rl.tokenization.vocabulary import Vocabulary
+from deepspeed_rl.types import PromptImage
 from deepspeed_rl.workflows.tools import ToolUse
 
 
@@ -212,6 +216,15 @@ def test_a_group_that_is_too_long_is_graded_one_by_one(server, score):
         score(["x" * 2000, "y" * 2000])
 
 
+def test_the_prompts_image_is_sent_once(server, score):
+    file = io.BytesIO()
+    pytest.importorskip("PIL.Image").new("RGB", (8, 8)).save(file, "PNG")
+    image = {"type": "image", "image": PromptImage(0, (8, 8), file.getvalue())}
+    server.respond = lambda parts: count_stars(parts[0]["text"] + parts[-1]["text"])
+    assert values(score(["*", "**"], prompt=[{"role": "user", "content": [image]}])) == [0, 1]
+    assert [part["type"] for part in server.messages[0]] == ["text", "image_url", "text"]
+
+
 def test_the_judge_sees_every_turn_but_no_failed_episode(server, scripted):
     async def ask_twice(task, model):
         messages = [{"role": "user", "content": "A prompt of the workflow."}]
@@ -284,3 +297,14 @@ def test_a_run_trains_on_ranks_and_evaluates_on_grades(config, chat_model, serve
     config["rl"]["sampling"]["n_samples_per_prompt"] = 1
     with pytest.raises(InputError, match="ranking_judge ranks the samples"):
         Trainer(config).describe()
+
+
+@pytest.mark.slow
+def test_a_run_resumes_with_the_same_orders(config, server):
+    server.respond = lambda text: (200, json.dumps({"ranking": [*read_responses(text)]}), "stop")
+    config["rl"] |= {"steps": 2, "reward": [server.reward], "checkpoint": {"every": 1}}
+    Trainer(config).train()
+    resumed = runs.in_second_folder(config)
+    runs.crash(resumed, 2)
+    Trainer(resumed).train()
+    assert ranks.outcome(resumed) == ranks.outcome(config)
