@@ -23,7 +23,6 @@ from deepspeed_rl.trainer.callbacks import RunState
 ROOT = Path(__file__).parent.parent
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TRAIN_ROWS = 32
-LEARNING_RATE = 2e-5  # This is twice the quick start's, since the runs are short.
 EVALUATIONS = 4
 # Each of these is laid over the `rl` block of ds.json.
 RUNS: dict[str, dict[str, Any]] = {
@@ -75,7 +74,6 @@ class TokenBudget(Callback):
 def train(name: str, seed: int, budget: int, folder: Path) -> list[Point]:
     examples = ROOT / "examples/addition"
     config = json.loads((ROOT / "ds.json").read_text())
-    config["optimizer"]["params"]["lr"] = LEARNING_RATE
     config["rl"] |= RUNS[name] | {"seed": seed, "steps": 1000, "output_dir": str(folder)}
     del config["rl"]["data"]
     shutil.rmtree(folder, ignore_errors=True)
