@@ -55,7 +55,7 @@ class _NativeAttentionContext(AutogradContext, Protocol):
     options: AttentionOptions
 
 
-class _Attention(torch.autograd.Function):
+class _NativeAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: _NativeAttentionContext,
@@ -95,4 +95,4 @@ def attend_native(
     q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata, options: AttentionOptions
 ) -> Tensor:
     """Computes `packed_attention` where `can_attend` holds."""
-    return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), metadata, options)
+    return _NativeAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), metadata, options)
