@@ -12,7 +12,7 @@ then normalized over the ids that both heads have.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 import triton
@@ -25,6 +25,9 @@ from deepspeed_rl.kernels.logprobs import Head, LogitTransform, compute_head_log
 from deepspeed_rl.kernels.matmul import add_matmul, matmul
 from deepspeed_rl.kernels.selection import active_paths
 from deepspeed_rl.kernels.softcap import cap_tile
+
+if TYPE_CHECKING:
+    from deepspeed_rl.kernels.masked_logprobs import MaskedSoftmax
 
 BLOCK_SIZE = 2048
 # Both models' logits of a chunk together take the room of one chunk in `logprobs.py`.
@@ -307,6 +310,7 @@ class _Options(NamedTuple):
     in_fp32: bool
     kept_rows: int
     is_only_loss: bool
+    mask: "MaskedSoftmax | None"
 
 
 class _DivergenceContext(AutogradContext, Protocol):
@@ -358,7 +362,10 @@ class _TokenDivergence(torch.autograd.Function):
             target_logprobs, entropy, lse = score(student, targets[rows], transform)
             statistics = compare(student, teacher, options.divergence)
             ctx.chunk_results.append((entropy, lse, statistics))
-            results.append((target_logprobs, entropy, statistics[0], statistics[1]))
+            results.append([target_logprobs, entropy, statistics[0], statistics[1]])
+            if options.mask:
+                masked = options.mask.forward(student, targets[rows], transform, ctx.uses_triton)
+                results[-1].append(masked)
             kept_rows -= 2 * len(student)
             if kept_rows >= 0:
                 ctx.kept_logits.append((student, teacher))
@@ -367,7 +374,7 @@ class _TokenDivergence(torch.autograd.Function):
 
         ctx.save_for_backward(hidden, weight, bias, targets)
         pieces = [piece for row in zip(*results, strict=True) for piece in row]
-        return torch.cat(pieces).view(4, -1)
+        return torch.cat(pieces).view(len(results[0]), -1)
 
     @staticmethod
     def backward(ctx: _DivergenceContext, d_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -389,22 +396,27 @@ class _TokenDivergence(torch.autograd.Function):
             d_bias = torch.zeros_like(bias, dtype=torch.float32)
 
         chunks = zip(_list_chunks(hidden), ctx.chunk_results, strict=True)
-        for rows, (entropy, lse, statistics) in chunks:
+        for index, (rows, (entropy, lse, statistics)) in enumerate(chunks):
             if ctx.kept_logits:
                 student, teacher = ctx.kept_logits.pop(0)
             else:
                 student, teacher = _compute_both_logits(hidden, weight, bias, rows, options)
-            d_logprobs, d_entropy, d_divergence, _ = d_output[:, rows]
+            d_logprobs, d_entropy, d_divergence, *others = d_output[:, rows]
             d_logits = compare(student, teacher, options.divergence, statistics, d_divergence)
             del teacher
             if not options.is_only_loss:
                 transform = options.divergence.student
-                total = score(
-                    student, targets[rows], entropy, lse, d_logprobs, d_entropy, transform
-                )
+                inputs = (student, targets[rows], entropy, lse)
+                if options.mask:
+                    gradients = (d_logprobs, d_entropy, others[-1])
+                    total = options.mask.backward(
+                        index, *inputs, gradients, transform, ctx.uses_triton
+                    )
+                else:
+                    total = score(*inputs, d_logprobs, d_entropy, transform)
                 total[:, : d_logits.shape[1]].add_(d_logits)
                 d_logits = total
-                del total
+                del inputs, total
             del student
 
             d_logits = d_logits.to(weight.dtype)
@@ -425,6 +437,7 @@ def token_divergence(
     teacher: Teacher,
     beta: float,
     is_only_loss: bool = False,
+    mask: "MaskedSoftmax | None" = None,
 ) -> Tensor:
     """Applies both models' heads and compares them, without ever holding all the logits.
 
@@ -435,13 +448,14 @@ def token_divergence(
         teacher: The teacher's states of the same tokens. It gets no gradient.
         beta: 0 for the forward KL, 1 for the reverse KL, or a value between.
         is_only_loss: If True, only the divergence has a gradient, which saves work.
+        mask: If given, a fifth row has the log-probabilities within each token's sampling mask.
 
     Returns:
         [4, tokens] in fp32: the student's log-probabilities and entropies, the divergence, and the
-        reverse KL. The last never has a gradient.
+        reverse KL. The reverse KL never has a gradient.
     """
     kept_rows = head.kept_rows if torch.is_grad_enabled() and active_paths().kept_logits else 0
     divergence = Divergence(beta, head.transform, teacher.transform)
-    options = _Options(divergence, teacher, head.in_fp32, kept_rows, is_only_loss)
+    options = _Options(divergence, teacher, head.in_fp32, kept_rows, is_only_loss, mask)
     hidden = hidden.to(head.weight.dtype)
     return _TokenDivergence.apply(hidden, head.weight, head.bias, targets.contiguous(), options)

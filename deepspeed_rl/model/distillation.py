@@ -80,11 +80,10 @@ class Distillation(NamedTuple):
         targets = upload(actions[unique], device)
 
         def compare(states: Tensor, head: Head) -> Tensor:
-            results = token_divergence(states, head, targets, teacher, self.beta, self.is_only_loss)
-            if not masks:
-                return results
-            masked = masks.score_states(states, head._replace(kept_rows=0), targets, unique)
-            return torch.cat((results, masked[2:]))
+            mask = masks.select(unique) if masks else None
+            return token_divergence(
+                states, head, targets, teacher, self.beta, self.is_only_loss, mask
+            )
 
         hidden = gather_rows(hidden, upload(state_indices[unique], device))
         results = head_module(hidden, None, temperature, apply=compare)

@@ -37,10 +37,14 @@ class BatchMasks:
         _, set_numbers = np.unique(hashes, return_inverse=True)
         return (key_numbers << 32) | set_numbers
 
+    def select(self, indices: Ints) -> MaskedSoftmax:
+        """Returns the mask of one pass of the head over the actions that have these indices."""
+        return MaskedSoftmax(self._sets.select(indices))
+
     def score_states(self, states: Tensor, head: Head, targets: Tensor, indices: Ints) -> Tensor:
         """Returns `token_logprobs` with its third row, for the actions that have these indices."""
         weight, bias, transform, in_fp32, kept_rows = head
-        mask = MaskedSoftmax(self._sets.select(indices))
+        mask = self.select(indices)
         return token_logprobs(
             states, weight, bias, targets, transform, in_fp32, kept_rows, mask=mask
         )

@@ -3,6 +3,7 @@
 import math
 from unittest.mock import Mock
 
+import numpy as np
 import plain_rl
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tiny import DEVICE
 from deepspeed_rl.kernels import divergence
 from deepspeed_rl.kernels.divergence import Divergence, Teacher, token_divergence
 from deepspeed_rl.kernels.logprobs import Head, LogitTransform
+from deepspeed_rl.kernels.masked_logprobs import NO_FILTERS, MaskedSoftmax, TokenSets
+from deepspeed_rl.rollout.base import MAX_EOS_IDS
 
 pytestmark = pytest.mark.kernel
 
@@ -83,6 +86,33 @@ def test_values_and_gradients_equal_the_formulas(
     torch.testing.assert_close(gradients, expected_gradients, atol=2e-5, rtol=1e-4)
     assert apply_head.call_count == head_calls
     assert max(len(call.args[0]) for call in apply_head.call_args_list) == 3
+
+
+def test_a_sampling_mask_narrows_only_the_sampled_tokens_probability(monkeypatch):
+    monkeypatch.setattr(divergence, "CPU_CHUNK", 3)
+    monkeypatch.setattr(divergence, "GPU_CHUNK", 3)
+    torch.manual_seed(0)
+    inputs = [each.requires_grad_() for each in draw_head(50, 8)]
+    hidden, weight, bias = inputs
+    teacher = Teacher(*draw_head(40, 12), PLAIN)
+    # Each row's set has three ids, of which the first is the target.
+    ids = torch.tensor([[row, 20 + row, 45] for row in range(5)], device=DEVICE)
+    sets = TokenSets(
+        np.full(5, 3),
+        ids.flatten().int().cpu().numpy(),
+        np.full((5, 3), NO_FILTERS, np.float32),
+        np.full((5, MAX_EOS_IDS), -1, np.int32),
+    )
+    head = Head(weight, bias, STUDENT, False, 0)
+    out = token_divergence(hidden, head, ids[:, 0], teacher, 1, mask=MaskedSoftmax(sets))[2::2]
+
+    logits = compute_logits(*inputs, STUDENT)
+    reverse_kl = plain_rl.compute_divergence(logits, compute_logits(*teacher), 1)
+    expected = torch.stack((reverse_kl, logits.gather(1, ids).log_softmax(1)[:, 0])).float()
+    d_out = torch.randn(2, 5, device=DEVICE)
+    torch.testing.assert_close(out, expected, atol=2e-5, rtol=1e-4)
+    gradients = [torch.autograd.grad(each, inputs, d_out) for each in (out, expected)]
+    torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("beta", [0, 0.5, 1])

@@ -233,6 +233,9 @@ def test_settings_that_cannot_work_are_refused(config, algorithm, message):
         Trainer(runs.with_rl_keys(config, algorithm=algorithm))
 
 
-def test_a_teacher_with_another_vocabulary_is_refused(config, chat_model):
+def test_a_teacher_that_lacks_ids_is_refused(config, chat_model, teachers):
+    algorithm = {"name": "distill", "teacher": teachers["fewer ids, softcap"]}
+    with pytest.raises(InputError, match=r"padded to 30 ids.*Set rl\.algorithm\.divergence"):
+        Trainer(runs.with_rl_keys(config, algorithm=algorithm))
     with pytest.raises(InputError, match=r"rl\.algorithm\.teacher: .* another vocabulary"):
         Trainer(runs.with_rl_keys(config, algorithm=PURE | {"teacher": chat_model}))

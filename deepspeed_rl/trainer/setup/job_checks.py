@@ -116,6 +116,12 @@ def check_teacher_and_critic(
             needed_ids = min(needed_ids, len(tokenizer))
         if not difference and other_limits.vocab_size < needed_ids:
             difference = f"it has only {other_limits.vocab_size} ids"
+            if key == "teacher" and other_limits.vocab_size >= len(tokenizer):
+                raise InputError(
+                    f"rl.algorithm.teacher: the head of {path!r} is padded to "
+                    f"{other_limits.vocab_size} ids, and the policy can sample {needed_ids}. Set "
+                    "rl.algorithm.divergence, which compares the ids that both have."
+                )
         if difference:
             raise InputError(
                 f"rl.algorithm.{key}: {path!r} has another vocabulary than the policy: "
