@@ -181,6 +181,8 @@ class Experience:
             episode has the lowest reward of its group.
         sampling_masks: If the sampler filters or bans tokens, those that it could choose among at
             each action, serialized. `logprobs` are still those of the whole vocabulary.
+        feedback: In an episode's last experience, the text that each reward gave beside its
+            score, by its label. A workflow may add its own.
     """
 
     tokens: list[int]
@@ -200,6 +202,7 @@ class Experience:
     images: list[PromptImage] = field(default_factory=list)
     failure: str | None = None
     sampling_masks: bytes = field(default=b"", repr=False)
+    feedback: dict[str, str] = field(default_factory=dict)
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -286,8 +289,8 @@ class Experience:
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A stored pickle may lack these two fields, and the class has no default for them.
-        vars(self).update({"scores": {}, "images": []} | state)
+        # A stored pickle may lack these fields, and the class has no default for them.
+        vars(self).update({"scores": {}, "images": [], "feedback": {}} | state)
 
     # A type checker that saw this method would accept any attribute name.
     if not TYPE_CHECKING:

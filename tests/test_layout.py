@@ -57,6 +57,7 @@ ORDER = [
 # A module whose name matches is about a feature that plain GRPO on text does not use.
 OPTIONAL_FEATURES = re.compile(
     r"multimodal|image|supervised|pair|moe|expert|router|ssm|delta|state_slots|mla|latent"
+    r"|teacher_|feedback"
     r"|tensor_parallel|sharded_loading|oversampling|sandbox|curriculum|integrations"
     r"|sampling_mask|masked_logprobs"
     r"|divergence|distillation|gdpo|ranking"

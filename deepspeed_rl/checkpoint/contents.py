@@ -216,8 +216,8 @@ class RunContents:
     def _list_other_models(self) -> Iterator[tuple[str, str, bool]]:
         """Yields each model's name, its title, and whether its weights must not change."""
         rl = self._config.rl
-        if rl.algorithm.teacher:
-            yield rl.algorithm.teacher, "the teacher", True
+        if rl.algorithm.teacher_model:
+            yield rl.algorithm.teacher_model, "the teacher", True
         if rl.algorithm.reference:
             yield rl.algorithm.reference, "the reference", True
         if rl.algorithm.critic.model:

@@ -3,6 +3,7 @@
 The defaults are GRPO's.
 """
 
+import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -14,6 +15,14 @@ from deepspeed_rl.errors import InputError, suggest
 # This bound keeps infinity out of a setting that has no natural limit.
 MAX_VALUE = 1e9
 DEFAULT_CLIP = 0.2
+
+# These teachers are models that the run has under another name.
+OWN_TEACHERS = ("self", "reference")
+# The rewards fill these fields of `teacher_context`.
+FEEDBACK_FIELD = "feedback"
+SIBLING_FIELD = "successful_reply"
+# By default a teacher's context may hold a whole reply, and this many tokens more.
+EXTRA_CONTEXT_TOKENS = 1024
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -193,7 +202,30 @@ class AlgorithmSettings:
     reference: str | None = setting(
         None, "DPO and `kl_coef` compare with this model. Null means the policy as it started."
     )
-    teacher: str | None = setting(None, "The policy is distilled from this model.")
+    teacher: str | None = setting(
+        None,
+        'The policy is distilled from this model. With a `teacher_context`, it may be "self", the '
+        'policy as it is now, or "reference", the policy as it started.',
+    )
+    teacher_context: str | list[str] | None = setting(
+        None,
+        "Only the teacher is shown this text, after the prompt or around {prompt}. It may name the "
+        "row's columns, the rewards' {feedback}, and a {successful_reply} of the same group. "
+        "A list has paragraphs, and one with an empty field is left out.",
+    )
+    max_context_tokens: int | None = setting(
+        None,
+        "A `teacher_context` of more tokens than this is left out. "
+        "Null means 1024 more than `max_new_tokens`.",
+        ge=1,
+        le=MAX_VALUE,
+    )
+    success_reward: float = setting(
+        1.0,
+        "A reply with at least this reward may be the {successful_reply} of `teacher_context`.",
+        ge=-MAX_VALUE,
+        le=MAX_VALUE,
+    )
     teacher_weight: float = setting(
         0.0,
         "Beside a reward, this weighs the teacher's advantage or its `divergence`.",
@@ -247,7 +279,28 @@ class AlgorithmSettings:
     @property
     def needs_reference(self) -> bool:
         """True if the policy is compared with a reference."""
-        return self.is_paired or bool(self.kl_coef)
+        return self.is_paired or bool(self.kl_coef) or self.teacher == "reference"
+
+    @property
+    def teacher_model(self) -> str | None:
+        """The name of the teacher, if that is a model of its own."""
+        return None if self.teacher in OWN_TEACHERS else self.teacher
+
+    @property
+    def context_paragraphs(self) -> list[str]:
+        """`teacher_context` as a list, which is empty without one."""
+        context = self.teacher_context
+        return [context] if isinstance(context, str) else list(context or ())
+
+    def has_context_field(self, name: str) -> bool:
+        """True if `teacher_context` has this field, or one within it."""
+        return any(re.search(rf"\{{{name}[.}}]", text) for text in self.context_paragraphs)
+
+    def count_context_tokens(self, max_new_tokens: int) -> int:
+        """Returns the most tokens that a teacher reads beyond the policy's sequence."""
+        if self.teacher_context is None:
+            return 0
+        return self.max_context_tokens or EXTRA_CONTEXT_TOKENS + max_new_tokens
 
     @property
     def divergence_beta(self) -> float | None:
@@ -285,6 +338,7 @@ class AlgorithmSettings:
             self._find_foreign_key()
             or self._find_dpo_conflict()
             or self._find_teacher_conflict()
+            or self._find_context_conflict()
             or self._find_divergence_conflict()
             or self._find_sft_conflict(group_size, can_be_stale)
             or self._find_advantage_conflict()
@@ -326,6 +380,11 @@ class AlgorithmSettings:
                 f'With rl.algorithm.name "{self.name}", {cause} compares the samples of a prompt, '
                 "so one sample teaches nothing. "
                 "Set rl.sampling.n_samples_per_prompt to 2 or more."
+            )
+        if group_size < 2 and self.has_context_field(SIBLING_FIELD):
+            raise InputError(
+                f"{{{SIBLING_FIELD}}} in rl.algorithm.teacher_context is another sample of the "
+                "same prompt. Set rl.sampling.n_samples_per_prompt to 2 or more."
             )
         allows_greedy = self.advantage in ("teacher", "one") or self._has_custom_advantage
         if is_greedy and (group_size > 1 or not allows_greedy):
@@ -384,6 +443,24 @@ class AlgorithmSettings:
         uses_teacher = is_distillation or self._has_custom_advantage or self.teacher_weight
         if self.teacher and not uses_teacher:
             return 'teacher has no effect. Set name to "distill", or set teacher_weight'
+        return None
+
+    def _find_context_conflict(self) -> str | None:
+        if self.success_reward != 1 and not self.has_context_field(SIBLING_FIELD):
+            return f"success_reward has no effect unless teacher_context has {{{SIBLING_FIELD}}}"
+        if self.teacher_context is None:
+            if self.teacher in OWN_TEACHERS:
+                return (
+                    f'teacher is "{self.teacher}", which knows no more than the policy. Set '
+                    f'teacher_context, or write "./{self.teacher}" for a folder of that name'
+                )
+            if self.max_context_tokens:
+                return "max_context_tokens has no effect without teacher_context"
+            return None
+        if not self.teacher:
+            return 'teacher_context needs a teacher. Set teacher to "self", "reference" or a model'
+        if self.is_supervised:
+            return f'teacher_context is for sampled replies, and "{self.name}" samples nothing'
         return None
 
     def _find_divergence_conflict(self) -> str | None:

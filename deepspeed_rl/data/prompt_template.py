@@ -29,6 +29,25 @@ def list_field_paths(template: str) -> list[ColumnPath]:
     return [tuple(name.split(".")) for name in names]
 
 
+def split_template(template: str) -> list[str | ColumnPath]:
+    """Returns a template's texts and fields in order. The field {} has an empty name."""
+    pieces: list[str | ColumnPath] = []
+    position = 0
+    for match in _BRACES.finditer(template):
+        pieces.append(template[position : match.start()])
+        position = match.end()
+        if match["name"] is None or _TEXT_BRACES.match(template, match.start()):
+            pieces.append(_undouble_braces(match[0], template))
+        else:
+            pieces.append(tuple(match["name"].split(".")))
+    return [piece for piece in (*pieces, template[position:]) if piece]
+
+
+def _undouble_braces(text: str, template: str) -> str:
+    """A template that doubles an opening brace was written for `str.format`."""
+    return text.replace("{{", "{").replace("}}", "}") if "{{" in template else text
+
+
 class PromptTemplate:
     """Unlike `str.format`, it keeps the braces of LaTeX, which prompts often hold.
 
@@ -85,10 +104,7 @@ class PromptTemplate:
         def replace(match: re.Match[str]) -> str:
             name = match["name"]
             if name is None:
-                # A template that doubles an opening brace was written for `str.format`.
-                if "{{" in self.text:
-                    return match[0].replace("{{", "{").replace("}}", "}")
-                return match[0]
+                return _undouble_braces(match[0], self.text)
 
             path = tuple(name.split("."))
             if name in ("", "prompt") or path == self._prompt_path:

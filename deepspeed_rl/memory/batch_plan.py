@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from deepspeed_rl.errors import warn_once
 from deepspeed_rl.kernels import fallbacks
@@ -12,6 +13,9 @@ from deepspeed_rl.memory.shapes import FP32
 from deepspeed_rl.memory.training import BatchSize, PassOptions, UpdateMemory
 from deepspeed_rl.memory.usage import ADVICE, TO_HOLD_LESS
 from deepspeed_rl.model.layers.activation_offload import ActivationOffload
+
+if TYPE_CHECKING:
+    from deepspeed_rl.memory.distillation import TeacherMemory
 
 MOST_TOKENS = {"cuda": 10240, "cpu": 2048}  # in a micro-batch, by default
 FEWEST_TOKENS = 256
@@ -46,6 +50,8 @@ class BatchPlan:
         self._on_gpu = holdings.on_gpu
         self._step = step
         self._longest_sequence = step.sequence_tokens if step.has_known_lengths else context
+        self._model_context = context
+        self._context_tokens = rl.algorithm.count_context_tokens(step.new_tokens)
         self._all_gather = all_gather
         self._usual_budget = usual_budget
         is_compiled = self._on_gpu if rl.compile is None else rl.compile
@@ -104,7 +110,8 @@ class BatchPlan:
                 batch._replace(activation_offload=self.activation_offload),
                 batch._replace(tokens=self.activation_offload.token_threshold),
             ]
-        return max(map(self._find_peak, batches)) + self._whole_gradients
+        _, in_teacher = self._size_pass_with_context()
+        return max(self._held + in_teacher, *map(self._find_peak, batches)) + self._whole_gradients
 
     def allow_for_fallbacks(self, is_packed: bool, is_teacher_packed: bool = True) -> None:
         """Plans a GPU's update again after the self-test, since fallbacks take more memory.
@@ -149,7 +156,10 @@ class BatchPlan:
         needed = int(margin * self.peak)
         if self._rl.micro_batch_tokens is None and self._rl.activation_checkpointing is not False:
             what = f"Training's state and the activations of one sequence, {sequence:,} tokens,"
-            holdings.require(what, needed, f"Lower {self._step.setting}, {TO_HOLD_LESS}")
+            keys = self._step.setting
+            if self._context_tokens:
+                keys += " or rl.algorithm.max_context_tokens"
+            holdings.require(what, needed, f"Lower {keys}, {TO_HOLD_LESS}")
         elif needed > holdings.available:
             tokens = self._size_batch(self.token_budget).tokens
             warn_once(
@@ -171,6 +181,7 @@ class BatchPlan:
         inputs = 0
         if self.activation_offload_bytes:
             inputs = sequence * len(model.layers) * model.hidden_size * self._holdings.number_bytes
+        teacher_tokens, in_teacher = self._size_pass_with_context()
         return [
             ("gradients", self._holdings.gradients + self._whole_gradients, "while training"),
             ("whole layers", policy.optimizer.gathered_layers, "while training"),
@@ -180,21 +191,42 @@ class BatchPlan:
                 f"while training, for {tokens:,} tokens a micro-batch{checkpointed}",
             ),
             ("with offload", self.activation_offload_bytes, f"instead, for {sequence:,} tokens"),
+            ("teacher pass", in_teacher, f"instead, for {teacher_tokens:,} tokens with contexts"),
             ("layer inputs", inputs, "in the host's memory"),
         ]
 
     @property
     def _updates(self) -> list[UpdateMemory]:
-        holdings = self._holdings
-        teacher = None
-        if self._rl.algorithm.divergence is not None:
-            from deepspeed_rl.memory.distillation import TeacherMemory
-
-            shapes = holdings.shapes_by_name.get("teacher", holdings.policy)
-            teacher = TeacherMemory(shapes, holdings.sharding, self._is_teacher_packed)
-        policy, *others = holdings.optimizers
+        teacher = None if self._rl.algorithm.divergence is None else self._teacher
+        policy, *others = self._holdings.optimizers
         updates = [UpdateMemory(policy, self._options, teacher)]
         return updates + [UpdateMemory(optimizer, self._options) for optimizer in others]
+
+    @property
+    def _teacher(self) -> "TeacherMemory":
+        from deepspeed_rl.memory.distillation import TeacherMemory
+
+        holdings = self._holdings
+        name = "reference" if self._rl.algorithm.teacher == "reference" else "teacher"
+        shapes = holdings.shapes_by_name.get(name, holdings.policy)
+        return TeacherMemory(shapes, holdings.sharding, self._is_teacher_packed)
+
+    def _size_pass_with_context(self) -> tuple[int, int]:
+        """Returns the tokens and the bytes of the largest pass of a teacher that has a context."""
+        if not self._context_tokens:
+            return 0, 0
+        step = self._step
+        sequence = step.sequence_tokens + self._context_tokens
+        sequence = max(step.sequence_tokens, min(sequence, self._model_context))
+        tokens = max(self.token_budget, sequence)
+        if step.has_known_lengths:
+            # Each sample may have a context of its own, and then shares little of its prompt.
+            tokens = min(tokens, step.sequences * sequence)
+        policy = self._updates[0]
+        # Without a divergence, the pass comes before the update has any gradients.
+        micro_batches = 1 if self._rl.algorithm.divergence is None else 2
+        size = policy.count_teacher_pass(self._teacher, tokens, micro_batches)
+        return tokens, size - policy.optimizer.resident
 
     def _find_peak(self, batch: BatchSize) -> int:
         return self._held + max(
@@ -223,6 +255,8 @@ class BatchPlan:
         if not step.has_known_lengths:
             return BatchSize(tokens, tokens, min(tokens, step.sequences), micro_batches=2)
         is_one_batch = step.tokens <= budget and not self._holdings.deepspeed.micro_batch_size
+        # A teacher's contexts count against the budget too.
+        is_one_batch &= not self._context_tokens
         tokens = min(tokens, step.tokens)
         actions = min(tokens, step.sequences * step.new_tokens)
         replies = min(step.sequences, tokens // step.fewest_new_tokens)

@@ -128,8 +128,8 @@ class Holdings:
         self._add_model("weights", self.policy, adapter, self.deepspeed.config)
         if not model_source.skips_reference:
             self._add_reference(config, model_source, adapter)
-        if self.trains and algorithm.teacher:
-            path = config.model_path(algorithm.teacher)
+        if self.trains and algorithm.teacher_model:
+            path = config.model_path(algorithm.teacher_model)
             self._add_model("teacher", find_shapes(path, dtype, bool(model_source.images)))
         if self.trains and algorithm.advantage == "gae":
             name = algorithm.critic.model

@@ -147,8 +147,7 @@ class UpdateMemory:
         in_teacher = 0
         if self._teacher:
             at_head += batch.actions * self._teacher.kept_token_bytes + self._teacher.gathered_head
-            teacher_pass = self._teacher.pass_bytes(batch.tokens, self._has_delta_kernels)
-            in_teacher = sums + resident_bucket + teacher_pass
+            in_teacher = self.count_teacher_pass(self._teacher, batch.tokens, batch.micro_batches)
         in_layers = sums + optimizer.bucket + kept + head_gradient + working
         share = optimizer.share_left_at_reduction
         at_reduction = (
@@ -157,6 +156,13 @@ class UpdateMemory:
         at_reduction += max(int(share * kept) + working if share else 0, head_gradient)
         backward = max(at_head, in_layers, at_reduction) + optimizer.gathered_layers
         return max(backward, in_teacher, optimizer.step_bytes + resident_bucket)
+
+    def count_teacher_pass(self, teacher: "TeacherMemory", tokens: int, micro_batches: int) -> int:
+        """Returns the peak in a teacher's pass before the last of an update's micro-batches."""
+        optimizer = self.optimizer
+        resident_bucket = optimizer.bucket if optimizer.resident else 0
+        teacher_pass = teacher.pass_bytes(tokens, self._has_delta_kernels)
+        return optimizer.sum_bytes(micro_batches) + resident_bucket + teacher_pass
 
     def _split_activations(self, batch: BatchSize) -> tuple[int, int]:
         """Returns what the forward pass has kept, and what one layer's backward pass adds."""

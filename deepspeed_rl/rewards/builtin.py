@@ -8,6 +8,7 @@ the data's other columns, are ignored.
 import re
 import string
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -82,14 +83,35 @@ def _find_box(text: str) -> str:
     return (find_last_box(text.encode(errors="replace")) or b"").decode()
 
 
-def _ends_with_number(text: str, number: Number) -> bool:
+def _read_final_value(text: str) -> Number | Fraction | None:
     last = read_last_number(text.encode(errors="replace"))
     if last is None:
         text = remove_unit_exponent(text)
         last = read_last_number(text.encode(errors="replace"))
-    if last is None:
-        return read_last_fraction(text) == to_fraction(number)
-    return last == number
+    return read_last_fraction(text) if last is None else last
+
+
+def _ends_with_number(text: str, number: Number) -> bool:
+    last = _read_final_value(text)
+    return last == (number if isinstance(last, Number) else to_fraction(number))
+
+
+def read_given_answer(text: str, reward_name: str) -> str:
+    """Returns what a reward takes for a reply's answer, or "" if it finds none."""
+    if reward_name in ("boxed", "math"):
+        text = _box_answer_line(text) if reward_name == "math" else text
+        return _find_box(_extract_scored_text(text, "boxed")).strip()
+    text = _extract_scored_text(text, reward_name)
+    if reward_name == "exact_match":
+        return text.strip()
+    if reward_name == "gsm8k":
+        _, marker, rest = text.rpartition("####")
+        text = rest.lstrip(string.whitespace).partition("\n")[0] if marker else ""
+    number = _read_final_value(text)
+    if isinstance(number, Number):
+        digits = b".".join(filter(None, (number.whole or b"0", number.fraction))).decode()
+        return f"-{digits}" if number.negative else digits
+    return "" if number is None else str(number)
 
 
 def _is_exact_match(text: str, answer: object) -> bool:

@@ -13,6 +13,7 @@ from typing import Literal, TypeVar
 
 from deepspeed_rl.concurrency.threads import run_coroutine_sync
 from deepspeed_rl.errors import InputError, first_line, printable, warn_once
+from deepspeed_rl.rewards.code_feedback import CANNOT_PARSE, describe_verdicts
 from deepspeed_rl.rewards.code_runs import (
     Verdict,
     build_program,
@@ -45,7 +46,6 @@ _NUM_RETRIES = 2
 _MAX_DIAGNOSES = 4
 _MAX_SHOWN_FAILURES = 3
 _UNPARSABLE = (RecursionError, MemoryError, ValueError)
-_CANNOT_PARSE = "Python cannot parse it"
 _PASS_TRIVIAL = "an empty program passes them, or they only compare the program's own results"
 _ADVICE_TO_SKIP = 'To skip such rows, give the reward code "args": {"unusable": "skip"}.'
 
@@ -193,7 +193,7 @@ class CodeScorer(Scorer):
             prompt = str(task.prompt)
             program = await _parse_in_thread(lambda: build_program(reference, problem, prompt))
         except _UNPARSABLE:
-            return _CANNOT_PARSE
+            return CANNOT_PARSE
         for test in tests[:_MAX_REFERENCE_TESTS]:
             failure, needs_one_process = await self._run_reference(problem, program, test)
             if needs_one_process:
@@ -330,7 +330,8 @@ class CodeScorer(Scorer):
             if self._gives_partial_credit:
                 value = max(0, num_passed - num_free) / (len(problem.tests) - num_free)
             stopped = float(any(verdict.hit_limit for verdict in verdicts))
-            scores.append(Score(value, {"stopped": stopped, **row_metrics}))
+            feedback = describe_verdicts(problem.tests, verdicts)
+            scores.append(Score(value, {"stopped": stopped, **row_metrics}, feedback=feedback))
         return scores
 
     async def _build_program(self, sample: Sample, problem: CodeProblem) -> Program | None:
@@ -347,7 +348,7 @@ class CodeScorer(Scorer):
         """Runs the tests. Without partial credit, this stops at the first failure."""
         program = await self._build_program(sample, problem)
         if program is None:
-            return [Verdict(_CANNOT_PARSE, hit_limit=False, passes_empty=False)]
+            return [Verdict(CANNOT_PARSE, hit_limit=False, passes_empty=False)]
 
         async def run(index: int) -> Verdict:
             test = problem.tests[index]
@@ -414,7 +415,7 @@ def _measure_progress(verdicts: list[Verdict], index: int) -> tuple[int, ...]:
         return ()
     failure = verdicts[index].failure
     line = re.search(r"at line (\d+) of the tests", failure)
-    has_program = failure != _CANNOT_PARSE and not failure.startswith(("Syntax", "Name"))
+    has_program = failure != CANNOT_PARSE and not failure.startswith(("Syntax", "Name"))
     return has_program, int(line[1]) if line else 0
 
 

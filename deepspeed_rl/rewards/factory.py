@@ -56,6 +56,7 @@ class RewardContext:
         timeout_score: The score of a sample that timed out. None ranks it last in its group.
         strict_load: The value of `rl.strict_load`, for reward models.
         sandbox: The limits for programs that the model writes.
+        explains: True if the run reads feedback, which the built-in functions then write too.
     """
 
     vocabulary: Vocabulary
@@ -68,6 +69,7 @@ class RewardContext:
     timeout_score: float | None = None
     strict_load: bool = True
     sandbox: SandboxSettings = field(default_factory=SandboxSettings)
+    explains: bool = False
 
     def build_sandbox(self) -> "Sandbox":
         """Returns a sandbox with the run's limits. Only a run that calls this imports its code."""
@@ -93,15 +95,26 @@ def build_scorer(entry: RewardSettings, context: RewardContext) -> Scorer:
     if name in KERNEL_REWARDS:
         if args:
             raise InputError(f"The reward {name} takes no args. Remove them.")
-        return KernelScorer(name, context.vocabulary, context.device)
+        return _add_feedback(KernelScorer(name, context.vocabulary, context.device), context)
     if name in FUNCTION_REWARDS:
-        return _build_builtin_function_scorer(name, args, context)
+        return _add_feedback(_build_builtin_function_scorer(name, args, context), context)
     if name in CLASS_REWARDS:
         return _build_class_scorer(name, args, context)
     raise InputError(
         f"Unknown reward {name!r}. {suggest(name, BUILTIN_REWARDS)} "
         "Your own is written 'file.py:function'."
     )
+
+
+def _add_feedback(scorer: Scorer, context: RewardContext) -> Scorer:
+    if not context.explains:
+        return scorer
+
+    from deepspeed_rl.rewards.builtin_feedback import EXPLAINED_REWARDS, explain_score
+
+    if scorer.name in EXPLAINED_REWARDS:
+        scorer.explain = functools.partial(explain_score, scorer.name, context.vocabulary)
+    return scorer
 
 
 def _build_user_scorer(

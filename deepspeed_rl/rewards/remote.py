@@ -407,7 +407,7 @@ class JudgeScorer(_RemoteScorer):
         verdict, is_cut_off = await self._request_verdict(content)
         value = parse_verdict(verdict, reply, self._scale, is_cut_off, label)
         if value is not None:
-            return Score(value, {})
+            return Score(value, {}, feedback=verdict)
         if is_cut_off:
             return Score.failed("the verdict was cut off. Raise max_tokens in args.request")
         return Score.failed(

@@ -46,19 +46,26 @@ def _parse_score(value: Any, logs: Mapping[str, Any], sample: Sample, reward_nam
     return Score.failed(f"it gave {float(value)}", error)
 
 
-def parse_sample_result(result: object, sample: Sample, reward_name: str) -> Score:
-    """Parses verl's result for one sample: a number, or a dict of `score` and values to log."""
+def parse_sample_result(
+    result: object, sample: Sample, reward_name: str, logs: dict[str, Any] | None = None
+) -> Score:
+    """Parses one sample's result: a number, or a dict of `score`, `feedback` and values to log."""
     if not isinstance(result, Mapping):
-        return _parse_score(result, {}, sample, reward_name)
-    logs = {name: logged for name, logged in result.items() if name != "score"}
-    return _parse_score(result.get("score", result), logs, sample, reward_name)
+        return _parse_score(result, logs or {}, sample, reward_name)
+    own_logs = {name: logged for name, logged in result.items() if name != "score"}
+    score = _parse_score(result.get("score", result), (logs or {}) | own_logs, sample, reward_name)
+    feedback = _convert_to_python(result.get("feedback"))
+    # A number is logged, as under any other key.
+    if feedback is None or isinstance(feedback, int | float):
+        return score
+    return score._replace(feedback=str(feedback))
 
 
 def parse_batch_result(result: object, samples: Sequence[Sample], reward_name: str) -> list[Score]:
     """Parses a batch's result: a list, a tensor, or OpenRLHF's dict of `rewards` and `extra_logs`.
 
     Raises:
-        ScoringInputError: The result does not hold one number or None for each sample.
+        ScoringInputError: The result does not hold one number, dict or None for each sample.
     """
     logs = {}
     if isinstance(result, Mapping) and "rewards" in result:
@@ -83,5 +90,5 @@ def parse_batch_result(result: object, samples: Sequence[Sample], reward_name: s
         for name, logged in logs.items():
             if isinstance(logged, list) and len(logged) == len(samples):
                 sample_logs[name] = logged[index]
-        scores.append(_parse_score(values[index], sample_logs, sample, reward_name))
+        scores.append(parse_sample_result(values[index], sample, reward_name, sample_logs))
     return scores

@@ -159,6 +159,7 @@ class Reward:
         experiences = [episode[-1] for _, episode, _ in unrewarded]
         for label in self.scorers:
             self._check_scorer_works(label, experiences)
+            self._explain_scores(label, unrewarded)
 
         ceilings = {}
         for experience in experiences:
@@ -190,6 +191,18 @@ class Reward:
         if samples:
             for experience, score in zip(experiences, scorer.score(samples), strict=True):
                 record_score(experience, label, score)
+
+    def _explain_scores(
+        self, label: str, batch: Sequence[tuple[Task, list[Experience], int]]
+    ) -> None:
+        explain = self.scorers[label].explain
+        if not explain:
+            return
+        for task, episode, step in batch:
+            value = episode[-1].scores[label]
+            if value is not None and not math.isnan(value):
+                sample = Sample.from_episode(task, episode, step)
+                episode[-1].feedback[label] = explain(sample, value)
 
     def _check_scorer_works(self, label: str, experiences: Sequence[Experience]) -> None:
         """Raises the error of a scorer that has never graded a sample, since that is a bug."""
@@ -262,6 +275,9 @@ def record_score(experience: Experience, label: str, score: Score) -> None:
     experience.scores[label] = score.value
     experience.metrics.pop(f"reward/{label}", None)
     experience.info.get(_FAILED_SCORES_KEY, {}).pop(label, None)
+    experience.feedback.pop(label, None)
+    if score.feedback:
+        experience.feedback[label] = score.feedback
     if score.extra:
         experience.info["extra"] = experience.info.get("extra", {}) | score.extra
     for name, value in score.metrics.items():

@@ -77,6 +77,7 @@ class Score(NamedTuple):
         error: Why the value is NaN.
         exception: The error behind that, if it may be a bug in the reward. It stops the run if
             the reward has never graded a sample.
+        feedback: The reason for the score, in words.
     """
 
     value: float | None
@@ -84,6 +85,7 @@ class Score(NamedTuple):
     extra: dict[str, Any] | None = None
     error: str | None = None
     exception: Exception | None = None
+    feedback: str = ""
 
     @property
     def has_failed(self) -> bool:
@@ -132,6 +134,8 @@ class Scorer:
         stateful: The object whose state checkpoints should hold, if any.
         check_answer: Raises ValueError for an answer in the data that the scorer cannot use. It is
             None if the scorer needs no answers.
+        explain: Returns the feedback for a sample and its score. It is set only where a run reads
+            feedback that scoring does not bring.
     """
 
     name: str
@@ -141,6 +145,7 @@ class Scorer:
     compares_samples = False
     stateful: Stateful | None = None
     check_answer: Callable[[Any], object] | None = None
+    explain: Callable[[Sample, float], str] | None = None
 
     def check_columns(self, columns: Collection[str], has_answers: bool, source: str) -> None:
         """Raises `InputError` before training if the data lacks something that the scorer needs.

@@ -28,4 +28,7 @@ def count_run_costs(holdings: Holdings) -> RunCosts:
     if critic:
         # Its head has a single output.
         critic = critic._replace(head_weights=0)
-    return RunCosts(policy, others.get("reference", policy), others.get("teacher"), critic)
+    reference = others.get("reference", policy)
+    own_teachers = {"self": policy, "reference": reference}
+    teacher = own_teachers.get(holdings.rl.algorithm.teacher or "", others.get("teacher"))
+    return RunCosts(policy, reference, teacher, critic)

@@ -33,14 +33,17 @@ def run_auxiliary_models(
 
     has_kl_reward = settings.kl_coef and settings.kl_in == "reward"
     # A divergence is a term of the loss, so its teacher runs in the update.
-    teacher = models.teacher if settings.divergence is None else None
-    if teacher or has_kl_reward:
+    runs_teacher = settings.teacher and settings.divergence is None
+    if runs_teacher or has_kl_reward:
         old_logprobs = forward_all_actions(models.policy.engine, data, replays_experts=True)
         rollouts.old_logprobs = old_logprobs
-    if teacher:
-        teacher_logprobs = forward_all_actions(teacher, data, is_teacher=True)
-        rollouts.teacher_logprobs = teacher_logprobs
-        metrics["kl/teacher"] = collectives.all_reduce_mean(old_logprobs - teacher_logprobs)
+    if runs_teacher:
+        with models.use_teacher() as teacher:
+            teacher_logprobs = forward_all_actions(teacher, data, is_teacher=True)
+        is_taught = data.is_taught
+        rollouts.teacher_logprobs = torch.where(is_taught, teacher_logprobs, old_logprobs)
+        log_ratios = old_logprobs - teacher_logprobs
+        metrics["kl/teacher"] = collectives.all_reduce_mean(log_ratios[is_taught])
     if has_kl_reward:
         assert reference_logprobs is not None
         penalty = losses.estimate_kl(old_logprobs, reference_logprobs, settings)
@@ -58,10 +61,11 @@ def forward_all_actions(
     """Returns a policy's log-probabilities or a critic's values: [actions], in float64.
 
     All ranks call it. They share the work, and each gets the results for its own actions.
+    A teacher skips the actions that it does not teach, and their results are 0.
     """
-    all_actions = torch.ones(data.num_actions, dtype=torch.bool)
+    actions = data.is_taught if is_teacher else torch.ones(data.num_actions, dtype=torch.bool)
     micro_batches = data.pack(
-        all_actions,
+        actions,
         engine.spec,
         {},
         replays_experts=replays_experts,

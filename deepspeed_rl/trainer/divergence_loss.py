@@ -9,7 +9,7 @@ from deepspeed_rl.config.algorithm import AlgorithmSettings
 from deepspeed_rl.model.distillation import Distillation
 from deepspeed_rl.model.policy import Row, StudentOutput
 from deepspeed_rl.trainer.dispatch import DUMMY_ROW, MicroBatch
-from deepspeed_rl.trainer.learner import ModelEngine
+from deepspeed_rl.trainer.learner import ModelEngine, UseReference
 
 
 class DivergenceLoss:
@@ -18,11 +18,10 @@ class DivergenceLoss:
     # These are means over actions.
     METRICS = ("divergence", "kl/teacher")
 
-    def __init__(self, teacher: ModelEngine, settings: AlgorithmSettings) -> None:
+    def __init__(self, use_teacher: UseReference, settings: AlgorithmSettings) -> None:
         beta = settings.divergence_beta
         assert beta is not None
-        self._teacher = teacher
-        self._last_id = teacher.spec.vocab_size - 1
+        self._use_teacher = use_teacher
         self._beta = beta
         self._weight = settings.teacher_weight or 1.0
         has_other_terms = settings.kl_coef or settings.entropy_coef
@@ -37,9 +36,9 @@ class DivergenceLoss:
     ) -> StudentOutput:
         """Runs both models on a micro-batch. All ranks call it."""
         rows = [sample.teacher_row or sample.row for sample in batch.samples] or batch.rows
-        teacher_rows = [self._adapt_row(row) for row in rows]
-        with torch.no_grad():
-            teacher_output = self._teacher(teacher_rows, device, is_teacher=True)
+        with torch.no_grad(), self._use_teacher() as teacher:
+            teacher_rows = [self._adapt_row(row, teacher) for row in rows]
+            teacher_output = teacher(teacher_rows, device, is_teacher=True)
         distillation = Distillation(teacher_output, self._beta, self._is_only_loss)
         return policy(batch.rows, device, expert_loads, distillation=distillation)
 
@@ -48,18 +47,20 @@ class DivergenceLoss:
 
         It has no importance weight, since it does not depend on which token was sampled.
         """
-        return self._weight * (batch.values["weights"] * output.divergence).sum()
+        weights = batch.values["weights"] * batch.values["is_taught"]
+        return self._weight * (weights * output.divergence).sum()
 
-    def sum_metrics(self, output: StudentOutput) -> Tensor:
-        """Returns each of `METRICS`, summed over the actions."""
-        return torch.stack((output.divergence.detach(), output.reverse_kl)).sum(1)
+    def sum_metrics(self, output: StudentOutput, batch: MicroBatch) -> Tensor:
+        """Returns each of `METRICS`, summed over the actions that the teacher teaches."""
+        values = torch.stack((output.divergence.detach(), output.reverse_kl))
+        return (values * batch.values["is_taught"]).sum(1)
 
-    def _adapt_row(self, row: Row) -> Row:
+    def _adapt_row(self, row: Row, teacher: ModelEngine) -> Row:
         """The teacher chooses its own experts, and reads an id that it lacks as its last one.
 
         Such an id is padding of the policy's head, which no text has and a trained model avoids.
         """
         if row is DUMMY_ROW:
             return row
-        tokens = row.tokens.clip(max=self._last_id)
+        tokens = row.tokens.clip(max=teacher.spec.vocab_size - 1)
         return row._replace(tokens=tokens, routed_experts=None)

@@ -15,7 +15,7 @@ from deepspeed_rl.model.policy import PolicyOutput
 from deepspeed_rl.monitoring.logs import Metrics
 from deepspeed_rl.trainer.algorithm import Algorithm, MiniBatch
 from deepspeed_rl.trainer.dispatch import MicroBatch
-from deepspeed_rl.trainer.learner import Learner, ModelEngine
+from deepspeed_rl.trainer.learner import Learner, UseReference
 from deepspeed_rl.trainer.step_data import StepData
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class PolicyLoss:
         advantages: Tensor,
         reference_logprobs: Tensor | None,
         old_logprobs: Tensor | None,
-        teacher: ModelEngine | None = None,
+        use_teacher: UseReference | None = None,
         masks: "StepMasks | None" = None,
     ) -> None:
         """Each tensor has one value for each of this rank's actions."""
@@ -73,10 +73,11 @@ class PolicyLoss:
 
         self._metric_names: tuple[str, ...] = MEAN_METRICS
         self._divergence: DivergenceLoss | None = None
-        if teacher and algorithm.settings.divergence is not None:
+        if use_teacher and algorithm.settings.divergence is not None:
             from deepspeed_rl.trainer import divergence_loss
 
-            self._divergence = divergence_loss.DivergenceLoss(teacher, algorithm.settings)
+            self._divergence = divergence_loss.DivergenceLoss(use_teacher, algorithm.settings)
+            self._values["is_taught"] = data.is_taught
             self._metric_names += self._divergence.METRICS
 
         # Each row holds a total and a count: the loss's first, and then each mean metric's.
@@ -143,8 +144,8 @@ class PolicyLoss:
         output = divergence.forward(engine, batch, self._data.device, self._expert_shares)
         if batch.samples:
             sums = self._sums[1 + len(MEAN_METRICS) :]
-            sums[:, 0] += divergence.sum_metrics(output)
-            sums[:, 1] += len(batch.row_of_action)
+            sums[:, 0] += divergence.sum_metrics(output, batch)
+            sums[:, 1] += batch.values["is_taught"].sum()
         return output.policy, divergence.compute(output, batch)
 
     @property

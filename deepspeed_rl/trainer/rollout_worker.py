@@ -220,6 +220,7 @@ def _copy_scores(originals: Iterable[Experience], copies: Iterable[Experience]) 
         copy.reward = original.reward
         copy.failure = original.failure
         copy.scores = original.scores
+        copy.feedback = original.feedback
         copy.metrics = original.metrics
 
 

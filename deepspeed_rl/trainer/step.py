@@ -4,7 +4,8 @@ A *group* is the episodes of one prompt. An *action* is a token that the policy 
 """
 
 import functools
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ from deepspeed_rl.trainer.policy_loss import PolicyLoss
 from deepspeed_rl.trainer.step_data import StepData
 from deepspeed_rl.types import Group
 
+if TYPE_CHECKING:
+    from deepspeed_rl.trainer.teacher_context import TeacherContext
+
 
 class LossInputs(NamedTuple):
     """What is known about this rank's actions before the update. Every tensor is [actions]."""
@@ -31,8 +35,11 @@ class LossInputs(NamedTuple):
     old_logprobs: Tensor | None  # None unless the advantages needed them.
 
 
+@dataclass(frozen=True)
 class Step(BaseStep):
     """Trains on the advantages of a batch's actions."""
+
+    teacher_context: "TeacherContext | None" = None
 
     def run(self, state: RunState, max_gap: float | None = None) -> dict[int, Group]:
         version = state.step
@@ -48,6 +55,8 @@ class Step(BaseStep):
         # 2. Flatten it into tensors with one value for each action.
         episodes = {index: group.episodes for index, group in groups.items()}
         data = StepData(episodes, version, self.limits)
+        if self.teacher_context:
+            state.metrics |= self.teacher_context.add_to(data, groups)
 
         # 3. Turn the rewards into advantages.
         inputs, metrics = self._compute_advantages(groups, data)
@@ -86,6 +95,8 @@ class Step(BaseStep):
         loss_mask = data.compute_loss_mask(settings.mask_truncated)
         weights = data.compute_loss_weights(loss_mask, settings.average, algorithm.max_new_tokens)
         has_signal = loss_mask & algorithm.find_actions_with_signal(rollouts)
+        if settings.advantage == "teacher":
+            has_signal &= data.is_taught
         if self.models.critic:
             assert rollouts.values is not None
             metrics |= train_critic(
@@ -102,8 +113,10 @@ class Step(BaseStep):
             advantages = whiten(advantages, has_signal, collectives.all_reduce_sum)
         data.record_advantages(advantages)
 
-        # A divergence teaches something at every action, whatever its advantage.
-        has_advantage = loss_mask & (advantages != 0) if settings.divergence is None else loss_mask
+        has_advantage = loss_mask & (advantages != 0)
+        if settings.divergence is not None:
+            # A divergence teaches something at each of its actions, whatever the advantage.
+            has_advantage |= loss_mask & data.is_taught
         metrics["groups/no_signal"] = 1 - data.count_groups_with(has_advantage) / data.total_groups
         needs_forward = has_advantage if algorithm.skips_zero_advantage else loss_mask
         inputs = LossInputs(
@@ -128,7 +141,7 @@ class Step(BaseStep):
             inputs.advantages,
             inputs.reference_logprobs,
             inputs.old_logprobs,
-            self.models.teacher,
+            self.models.use_teacher if settings.teacher else None,
             self.mask_reader.read(data.sequences) if self.mask_reader else None,
         )
         if data.version < settings.critic.warmup_steps:

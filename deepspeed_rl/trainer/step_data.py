@@ -43,6 +43,7 @@ class StepData:
         is_current: [actions], True where the action was sampled by this version.
         teacher_rows: What a teacher reads in place of a sequence, by the sequence's index. Such a
             row has a prompt of its own, and the sequence's actions and temperature.
+        untaught: The indices of the sequences that the teacher has nothing to say about.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class StepData:
         self.device = limits.device
         self._limits = limits
         self.teacher_rows: dict[int, Row] = {}
+        self.untaught: list[int] = []
 
         # Episodes are numbered through the whole step, so mini-batches do not depend on the ranks.
         local_sizes = [(group_index, len(episodes)) for group_index, episodes in groups.items()]
@@ -89,6 +91,14 @@ class StepData:
         self.is_current = (
             _concatenate(each.as_array("versions") for each in self.sequences) == version
         )
+
+    @property
+    def is_taught(self) -> Tensor:
+        """[actions], True where the teacher's term counts."""
+        mask = np.ones(self.num_actions, bool)
+        for index in self.untaught:
+            mask[self._offsets[index] : self._offsets[index + 1]] = False
+        return torch.from_numpy(mask)
 
     def build_rollouts(self, settings: AlgorithmSettings, max_new_tokens: int) -> Rollouts:
         """Returns the rewards, with the overlong penalty, as an advantage function reads them."""

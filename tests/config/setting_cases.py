@@ -170,6 +170,7 @@ def algorithm(**settings):
     return {f"rl.algorithm.{key}": value for key, value in settings.items()}
 
 
+SELF_TEACHER = algorithm(teacher="self", teacher_context="{prompt}345", teacher_weight=1.0)
 PPO = algorithm(name="ppo")
 KL = algorithm(kl_coef=0.5)
 TOP_K = {"rl.sampling.top_k": 3}
@@ -288,6 +289,11 @@ CASES = {
     "rl.algorithm.reference": Case("other_model", KL),
     "rl.algorithm.teacher": Case("model", algorithm(teacher="other_model", teacher_weight=1.0)),
     "rl.algorithm.teacher_weight": Case(2.0, algorithm(teacher="other_model", teacher_weight=1.0)),
+    "rl.algorithm.teacher_context": Case("{prompt}12", SELF_TEACHER),
+    "rl.algorithm.max_context_tokens": Case(1, SELF_TEACHER),
+    "rl.algorithm.success_reward": Case(
+        0.1, SELF_TEACHER | algorithm(teacher_context="{successful_reply}")
+    ),
     "rl.algorithm.divergence": Case(0.5, algorithm(teacher="other_model", teacher_weight=1.0)),
     "rl.algorithm.critic.model": Case("other_model", PPO),
     "rl.algorithm.critic.optimizer": Case(SGD, PPO),

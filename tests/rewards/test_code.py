@@ -195,6 +195,19 @@ def test_each_layout_of_tests_is_read(scripted, layout):
         assert score_reply(scripted, row, reply.format("-"), score="share") == partial_credit
 
 
+@pytest.mark.parametrize(
+    ("row", "reply", "feedback"),
+    [
+        (MBPP_ROW, FUNCTION, "this test:\nassert add(1, 2) == c\nError: AssertionError at line 2"),
+        ({"input_output": CALLS}, METHOD, "this call:\nadd(1, 2)\nError: it returned -1 instead"),
+        ({"input_output": INPUT_OUTPUT}, SCRIPT, "on this input:\n1 2\nError: it printed '-1"),
+    ],
+)
+def test_the_feedback_has_the_failing_test_and_its_error(scripted, row, reply, feedback):
+    _, (experience,) = scripted(reply.format("-")).run_task(Task("Add.", row=row, reward="code"))
+    assert experience.feedback["code"].startswith(f"The program fails {feedback}")
+
+
 def test_a_function_may_have_the_name_of_a_built_in(scripted):
     row = {"test_list": ["assert sum(1, 2) == 3"]}
     assert score_reply(scripted, row, "def sum(a, b): return a + b") == 1

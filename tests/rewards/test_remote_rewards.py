@@ -121,6 +121,15 @@ def test_a_judges_verdict_is_parsed_and_scaled(config, server, monkeypatch):
     assert request.body["model"] == "m"
 
 
+def test_a_judges_words_and_a_servers_are_feedback(scripted, server):
+    choices = [{"message": {"content": "Too short. Score: 3"}}]
+    rewards = [{"score": 1, "feedback": "Fine."}]
+    server.respond = lambda body: (200, {"choices": choices, "rewards": rewards})
+    judge = {"name": "judge", "args": {"base_url": server.url, "model": "m"}}
+    _, (experience,) = scripted().run_task(Task("?", reward=[judge, server.url]))
+    assert experience.feedback == {"judge": "Too short. Score: 3", "http": "Fine."}
+
+
 def score_group(server, replies, prompt="?", scorer="judge", **args):
     """Returns the score of each reply, or "failed"."""
     vocabulary = Vocabulary(tiny.byte_level_tokenizer())

@@ -16,6 +16,7 @@ from deepspeed_rl.checkpoint import export, identity
 from deepspeed_rl.checkpoint.store import Checkpoint, Checkpoints
 from deepspeed_rl.checkpoint.update_size import UPDATE_SIZE_KEY, keep_update_size
 from deepspeed_rl.config import run_copy
+from deepspeed_rl.config.algorithm import FEEDBACK_FIELD
 from deepspeed_rl.config.deepspeed_part import BATCH_KEYS, DeepSpeedSettings, resolve_deepspeed
 from deepspeed_rl.config.reading import Config
 from deepspeed_rl.config.settings import Settings
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from deepspeed_rl.data.lazy_image_reader import LazyImageReader
     from deepspeed_rl.trainer.supervised.epochs import EpochPlan
     from deepspeed_rl.trainer.supervised.job import SupervisedJob
+    from deepspeed_rl.trainer.teacher_context import TeacherContext
 
 # DeepSpeed's "auto" sizes follow from the hidden size. This stands in where a model names none.
 DEFAULT_HIDDEN_SIZE = 1024
@@ -84,6 +86,7 @@ class Job:
     supervised: "SupervisedJob | None" = None
     # This is a user's own, from `rl.sampler` or from Python.
     sampler: "Sampler | None" = None
+    teacher_context: "TeacherContext | None" = None
 
     @property
     def evaluates(self) -> bool:
@@ -314,6 +317,7 @@ def prepare_job(
         rl.reward_timeout_score,
         rl.strict_load,
         rl.sandbox,
+        explains=rl.algorithm.has_context_field(FEEDBACK_FIELD),
     )
     source_context = SourceContext(
         rl, config.folder, vocabulary, limits, reward_context, stored_identity, images
@@ -374,12 +378,24 @@ def prepare_job(
         rank_error,
         supervised,
         sampler,
+        _build_teacher_context(rl, sources, vocabulary, model_source),
     )
     features = RunFeatures(sources, objects, tokenizer, image_reader is not None, chooses_rows)
     idle_settings = find_idle_settings(config, features)
     if idle_settings:
         refuse_idle_settings(idle_settings, job.identity, stored_identity)
     return job
+
+
+def _build_teacher_context(
+    rl: Settings, sources: list[Source], vocabulary: Vocabulary, model_source: ModelSource
+) -> "TeacherContext | None":
+    if rl.algorithm.teacher_context is None:
+        return None
+
+    from deepspeed_rl.trainer.teacher_context import TeacherContext
+
+    return TeacherContext(rl, sources, vocabulary, model_source)
 
 
 def _build_supervised_job(

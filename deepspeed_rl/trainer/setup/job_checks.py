@@ -68,7 +68,7 @@ def check_quantization(
 def _name_other_models(config: Config) -> dict[str, str | None]:
     algorithm = config.rl.algorithm
     return {
-        "teacher": algorithm.teacher,
+        "teacher": algorithm.teacher_model,
         "critic.model": algorithm.critic.model,
         "reference": algorithm.reference,
     }

@@ -72,6 +72,7 @@ class Models:
 
     Attributes:
         learners: The models that are trained: the policy, and the critic if there is one.
+        teacher: The teacher, if it is a model of its own. `use_teacher` gives any teacher.
         frozen_reference: The reference, unless the policy serves as that or there is none.
         initial_fingerprint: A hash of the policy's weights as they were loaded.
         needs_initial_weights: True if a checkpoint alone cannot continue the run.
@@ -133,9 +134,9 @@ class Models:
         if rl.algorithm.advantage == "gae":
             self.critic = self._build_critic(model)
         self.teacher: ModelEngine | None = None
-        if rl.algorithm.teacher:
+        if rl.algorithm.teacher_model:
             self.teacher = self._build_other_model(
-                config.model_path(rl.algorithm.teacher), "teacher"
+                config.model_path(rl.algorithm.teacher_model), "teacher"
             )
 
         if rl.lora and not progress.checkpoint:
@@ -182,6 +183,12 @@ class Models:
 
         with use_reference_adapter(self.policy.engine.module.model):
             yield self.policy.engine
+
+    def use_teacher(self) -> AbstractContextManager[ModelEngine]:
+        """Yields the teacher of a run that has one. It may be the policy or the reference."""
+        if self._rl.algorithm.teacher == "reference":
+            return self.use_reference()
+        return nullcontext(self.teacher or self.policy.engine)
 
     @torch.no_grad()
     def move_reference(self, share: float) -> None:
@@ -371,6 +378,8 @@ class Models:
         compiled = verify_training(model, module.spec, self._device, self._rl, replays_experts)
         if learner_name == "policy":
             teacher = self.teacher or module
+            if self._rl.algorithm.teacher == "reference":
+                teacher = self.frozen_reference or module
             beta = self._rl.algorithm.divergence_beta
             if beta is not None:
                 from deepspeed_rl.self_test.divergence import verify_divergence

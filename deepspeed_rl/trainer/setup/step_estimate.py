@@ -381,6 +381,8 @@ class StepEstimate:
             yield "rewards"
         if any(source.workflow for source in job.sources):
             yield "tools and environments"
+        if job.teacher_context:
+            yield "the teacher's context"
         if job.model_source.images:
             yield "the vision tower"
         if self._holdings.is_quantized:

@@ -73,13 +73,15 @@ def describe_job(job: Job, num_examples: int) -> str:
         key = _REPLACED_KEYS[name]
         if key in job.config.find_chosen_keys():
             lines.append(f"passed:   {name}, in place of {key}")
-    for source in job.sources:
+    for index, source in enumerate(job.sources):
         if source.name:
             lines.append(f"\nsource:   {source.name!r}, weight {source.weight:g}")
         if isinstance(source.workflow, Environment):
             lines += _describe_environment(job, source, source.workflow, num_examples)
         else:
             lines += _describe_source(job, source, num_examples)
+        if job.teacher_context and num_examples:
+            lines.append(f"teacher:  reads {job.teacher_context.describe(index):.500}")
     return scrub("\n".join(lines))
 
 

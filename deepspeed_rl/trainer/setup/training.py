@@ -78,11 +78,11 @@ def build_step(
         micro_batch_rows=job.deepspeed.micro_batch_size,
     )
     batch_source = build_batch_source(job, worker, heartbeat, plan)
-    step_class: type[BaseStep] = Step
+    parts = (batch_source, models, job.algorithm, limits, callbacks)
     if not job.algorithm.settings.uses_advantages:
         assert job.supervised
-        step_class = job.supervised.step_class
-    step = step_class(batch_source, models, job.algorithm, limits, callbacks)
+        return job.supervised.step_class(*parts), worker, meter
+    step = Step(*parts, teacher_context=job.teacher_context)
     if worker and job.config.rl.sampling_mask_width and not is_scripted(job.engine_class):
         from deepspeed_rl.trainer.sampling_masks import MaskReader
 
