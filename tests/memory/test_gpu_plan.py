@@ -100,6 +100,15 @@ def save_teacher(folder, tokenizer, **options):
     ]
 
 
+def test_the_peak_of_distillation_is_a_little_above_the_allocators(plan_for, tmp_path, tokenizer):
+    plan = plan_for(79, *save_teacher(tmp_path / "7b", tokenizer))
+    assert 1 <= plan.peak / (62.2 * GIB) <= 1.15
+    # A teacher that cannot pack holds all its logits.
+    token_bytes = plan.batches.token_bytes
+    plan.batches.allow_for_fallbacks(is_packed=True, is_teacher_packed=False)
+    assert plan.batches.token_bytes > token_bytes + 2 * 152064
+
+
 def test_a_teacher_that_is_stored_in_4_bits_is_planned_so(plan_for, tmp_path, tokenizer):
     quantization = {"quant_method": "bitsandbytes", "load_in_4bit": True}
     plan = plan_for(79, *save_teacher(tmp_path / "7b", tokenizer, quantization_config=quantization))

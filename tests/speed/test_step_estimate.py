@@ -154,6 +154,11 @@ def test_other_models_epochs_and_mini_batches(estimate, config):
     teacher = f"rl.algorithm.teacher={config['rl']['model']}"
     phases = estimate(teacher, "rl.algorithm.teacher_weight=1", "rl.lora.r=2")
     assert phases["teacher"].floor == pytest.approx(FORWARD)
+    # For a divergence, the teacher runs in each epoch, and the policy has no further pass.
+    epochs = "rl.algorithm.epochs=2"
+    on_logits = estimate(teacher, "rl.algorithm.name=distill", "rl.algorithm.divergence=1", epochs)
+    assert on_logits["teacher"].floor == pytest.approx(2 * FORWARD)
+    assert on_logits["update"].floor == estimate(epochs)["update"].floor
     attention = 4 * GROUP_ATTENTION / RATES.flops
     assert phases["update"].floor == pytest.approx(FORWARD + 2 * FORWARD + attention)
 
