@@ -20,6 +20,8 @@ def configure_vllm(rl: Settings) -> RolloutConfig:
     """Returns the engine's settings for a run, or raises `InputError` if vLLM cannot serve it."""
     check_rollout_config(rl.rollout, has_lora=bool(rl.lora))
     options = dict(rl.rollout.options)
+    if rl.trust_remote_code and not hasattr(options.get("model"), "collective_rpc"):
+        options.setdefault("trust_remote_code", True)
     if _is_filtered(rl.sampling) or _is_filtered(rl.eval_sampling):
         options.setdefault("logprobs_mode", RAW)
     if rl.max_logprob_gap:
