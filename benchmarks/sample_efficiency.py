@@ -2,12 +2,14 @@
 
 python benchmarks/sample_efficiency.py [--runs grpo curriculum] [--seeds 0 1 2] [--plot curves.png]
 
-Every run may sample equally many tokens, which include those of groups that it throws away. It
-trains on few rows, because a curriculum can skip only a row that it has seen. Finished runs are
-not repeated.
+A run's budget counts all sampled tokens, with those of groups that it throws away. Distillation,
+whose steps cost more, gets half of it. The runs have few rows, because a curriculum can skip only
+a row that it has seen. The teacher is the quick start's model, trained on all rows; its tokens are
+not counted. Finished runs are not repeated.
 """
 
 import argparse
+import copy
 import itertools
 import json
 import shutil
@@ -21,22 +23,21 @@ from deepspeed_rl import Callback, Trainer
 from deepspeed_rl.trainer.callbacks import RunState
 
 ROOT = Path(__file__).parent.parent
-TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EXAMPLES = ROOT / "examples/addition"
 TRAIN_ROWS = 32
 EVALUATIONS = 4
+TEACHER_SEED = 100
+TEACHER_LEARNING_RATE = 2e-5
+DISTILL = {"name": "distill", "divergence": "reverse_kl"}
 # Each of these is laid over the `rl` block of ds.json.
 RUNS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dynamic_sampling": {"algorithm": {"dynamic_sampling": True}},
     "curriculum": {"curriculum": True},
-    "teacher": {"algorithm": {"name": "distill", "teacher": TEACHER, "divergence": "reverse_kl"}},
-    "self_teacher": {
-        "algorithm": {
-            "name": "distill",
-            "teacher": "self",
-            "teacher_context": "The answer is {answer}.",
-            "divergence": "reverse_kl",
-        }
+    "distillation": {"algorithm": DISTILL},
+    "self_distillation": {
+        "algorithm": DISTILL
+        | {"teacher": "reference", "teacher_context": "The answer is {answer}."}
     },
 }
 
@@ -48,10 +49,11 @@ class Point(NamedTuple):
 
 
 class TokenBudget(Callback):
-    """Evaluates at equal shares of a number of sampled tokens, and stops the run after the last."""
+    """Evaluates after every `interval` sampled tokens, and stops the run at `budget`."""
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, interval: float, budget: float) -> None:
         self.curve: list[Point] = []
+        self._interval = interval
         self._budget = budget
         self._tokens = 0.0
 
@@ -62,7 +64,7 @@ class TokenBudget(Callback):
 
     def on_step(self, state: RunState) -> None:
         self._tokens += state.metrics["rollout/sampled_tokens"]
-        if self._tokens >= self._budget * len(self.curve) / EVALUATIONS:
+        if self._tokens >= self._interval * len(self.curve):
             self._evaluate(state)
         if self._tokens >= self._budget:
             state.stop()
@@ -71,20 +73,41 @@ class TokenBudget(Callback):
         self.curve.append(Point(state.step, self._tokens, state.evaluate()["eval/reward"]))
 
 
-def train(name: str, seed: int, budget: int, folder: Path) -> list[Point]:
-    examples = ROOT / "examples/addition"
+def read_quick_start(seed: int, folder: Path) -> dict[str, Any]:
+    """Returns ds.json without its data, for a run that starts anew in `folder`."""
     config = json.loads((ROOT / "ds.json").read_text())
-    config["rl"] |= RUNS[name] | {"seed": seed, "steps": 1000, "output_dir": str(folder)}
+    config["rl"] |= {"seed": seed, "output_dir": str(folder), "checkpoint": {"keep": 0}}
     del config["rl"]["data"]
     shutil.rmtree(folder, ignore_errors=True)
-    token_budget = TokenBudget(budget)
+    return config
+
+
+def train_teacher(folder: Path) -> Path:
+    """Returns the folder of the teacher's weights."""
+    if not (folder / "final").exists():
+        config = read_quick_start(TEACHER_SEED, folder)
+        config["optimizer"]["params"]["lr"] = TEACHER_LEARNING_RATE
+        config["rl"]["eval"]["every"] = config["rl"]["steps"]
+        rows = read_lines(EXAMPLES / "train.jsonl")
+        Trainer(config, data=rows, eval_data=read_lines(EXAMPLES / "eval.jsonl")).train()
+    return folder / "final"
+
+
+def train(name: str, seed: int, tokens: int, folder: Path) -> list[Point]:
+    config = read_quick_start(seed, folder / f"{name}-{seed}")
+    config["rl"] |= copy.deepcopy(RUNS[name]) | {"steps": 1000}
+    algorithm = config["rl"]["algorithm"]
+    is_distillation = algorithm.get("name") == "distill"
+    if is_distillation and "teacher" not in algorithm:
+        algorithm["teacher"] = str(train_teacher(folder / "teacher"))
+    token_budget = TokenBudget(tokens / EVALUATIONS, tokens / 2 if is_distillation else tokens)
     Trainer(
         config,
-        data=read_lines(examples / "train.jsonl")[:TRAIN_ROWS],
-        eval_data=read_lines(examples / "eval.jsonl"),
+        data=read_lines(EXAMPLES / "train.jsonl")[:TRAIN_ROWS],
+        eval_data=read_lines(EXAMPLES / "eval.jsonl"),
         callbacks=[token_budget],
     ).train()
-    shutil.rmtree(folder)
+    shutil.rmtree(Path(config["rl"]["output_dir"]) / "final")
     return token_budget.curve
 
 
@@ -144,7 +167,7 @@ def main() -> None:
     )
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--tokens", type=int, default=12_000, help="what each run may sample")
+    parser.add_argument("--tokens", type=int, default=12_000, help="the budget of a run")
     parser.add_argument("--folder", type=Path, default=ROOT / "runs/sample_efficiency")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
@@ -155,10 +178,13 @@ def main() -> None:
     for seed, name in itertools.product(args.seeds, args.runs):
         path = folder / f"{name}-{seed}.json"
         if not path.exists():
-            curve = train(name, seed, args.tokens, path.with_suffix(""))
+            curve = train(name, seed, args.tokens, folder)
             path.write_text(json.dumps(curve))
         curves[name].append([Point(*point) for point in json.loads(path.read_text())])
     show(curves)
+    if "distillation" in curves:
+        accuracy = read_lines(folder / "teacher/metrics.jsonl")[-1]["eval/reward"]
+        print(f"The teacher's held-out accuracy is {accuracy:.2f}.")
     if args.plot:
         plot(curves, args.plot)
 
