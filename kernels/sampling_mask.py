@@ -4,7 +4,7 @@ A row's record has a fixed size, so a CUDA graph can write it. It is in int32, w
 
 - the index of the sampled token in its sequence, and its id;
 - the number of tokens that the filters kept, or 0 if the row is greedy or has no filter;
-- the bits of an fp32 value: minus the log of the probability that the kept tokens have together;
+- the bits of an fp32 value: minus the log of the kept tokens' total probability, or 0 if greedy;
 - the banned ids, padded with -1;
 - the first `width` kept ids in ascending order. Columns beyond their number hold anything.
 """
@@ -53,9 +53,10 @@ def _record_kernel(
     num_blocks = tl.cdiv(vocab_size, BLOCK)
 
     size = tl.full([], 0, tl.int32)
+    is_random = tl.load(TEMPERATURE + row) > 0
     has_filter = (tl.load(TOP_K + row) > 0) | (tl.load(TOP_P + row) < 1)
     has_filter |= tl.load(MIN_P + row) > 0
-    if has_filter & (tl.load(TEMPERATURE + row) > 0):
+    if has_filter & is_random:
         for block in range(num_blocks):
             if tl.load(KEPT_LSE + row * BLOCKS + block) > float("-inf"):
                 ids = block * BLOCK + tl.arange(0, BLOCK)
@@ -70,7 +71,7 @@ def _record_kernel(
     is_block = blocks < num_blocks
     full_lse = tl.load(FULL_LSE + row * BLOCKS + blocks, mask=is_block, other=float("-inf"))
     kept_lse = tl.load(KEPT_LSE + row * BLOCKS + blocks, mask=is_block, other=float("-inf"))
-    dropped = _logsumexp(full_lse) - _logsumexp(kept_lse)
+    dropped = tl.where(is_random, _logsumexp(full_lse) - _logsumexp(kept_lse), 0.0)
     tl.store(record, tl.load(POSITIONS + row).to(tl.int32) + 1)
     tl.store(record + 1, tl.load(TOKENS + row).to(tl.int32))
     tl.store(record + 2, size)
@@ -142,7 +143,8 @@ def sample_with_mask_torch(
     # A token's log-probability rises by the same amount, whichever of the kept ones it is.
     scaled = draw.masked_logits / temperature.where(temperature > 0, 1.0)[rows, None]
     kept_logprobs = scaled.log_softmax(1).gather(1, draw.tokens[rows, None])[:, 0]
-    records[rows, DROPPED] = (kept_logprobs - draw.logprobs[rows]).view(torch.int32)
+    dropped = (kept_logprobs - draw.logprobs[rows]).where(temperature[rows] > 0, 0.0)
+    records[rows, DROPPED] = dropped.view(torch.int32)
 
     has_filter = (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0))
     is_kept = (draw.masked_logits > -torch.inf) & has_filter[rows, None]

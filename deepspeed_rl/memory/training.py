@@ -148,6 +148,9 @@ class UpdateMemory:
         if self._teacher:
             at_head += batch.actions * self._teacher.kept_token_bytes + self._teacher.gathered_head
             in_teacher = self.count_teacher_pass(self._teacher, batch.tokens, batch.micro_batches)
+        if self._teacher and self.options.mask_width:
+            # The divergence and the masks each apply the head, and each has a gradient for it.
+            at_head += head_gradient
         in_layers = sums + optimizer.bucket + kept + head_gradient + working
         share = optimizer.share_left_at_reduction
         at_reduction = (

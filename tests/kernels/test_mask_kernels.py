@@ -8,11 +8,13 @@ from plain_grpo import find_kept
 from tiny import DEVICE
 
 from deepspeed_rl import SamplingConfig
-from deepspeed_rl.kernels import logprobs, masked_logprobs, sampler, sampling_mask
+from deepspeed_rl.kernels import fallbacks, logprobs, masked_logprobs, sampler, sampling_mask
 from deepspeed_rl.kernels.logprobs import LogitTransform, token_logprobs
 from deepspeed_rl.kernels.masked_logprobs import MaskedSoftmax, TokenSets
 from deepspeed_rl.rollout.base import Completion
 from deepspeed_rl.rollout.sampling_masks import ALL_TOKENS, LISTED, MaskEncoder, decode_masks
+from deepspeed_rl.self_test.probe import Probe, run_probes
+from deepspeed_rl.self_test.sampling_mask import run_masked_logprobs, run_recorder
 
 pytestmark = pytest.mark.kernel
 
@@ -123,3 +125,12 @@ def test_values_and_gradients_equal_a_masked_log_softmax(backend, transform, mon
         atol=1e-4,
         rtol=1e-4,
     )
+
+
+@pytest.mark.gpu
+def test_the_kernels_pass_their_probes():
+    probes = [Probe("sampler", run_recorder, (VOCAB_SIZE, 8, WIDTH), torch.bfloat16)]
+    for transform in LogitTransform(), LogitTransform(softcap=30.0):
+        probes.append(Probe("logprobs", run_masked_logprobs, (300, transform), torch.bfloat16))
+    run_probes(probes, torch.device(DEVICE))
+    assert not fallbacks.failed
