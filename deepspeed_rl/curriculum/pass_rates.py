@@ -54,6 +54,9 @@ class PassRates:
         record["last_samples"] = len(result.passed)
         record["last_passed"] = sum(result.passed)
 
+    def count_seen_rows(self) -> int:
+        return int(np.count_nonzero(self._records["groups"]))
+
     def state_dict(self) -> dict[str, bytes]:
         """Returns the records of the rows that have had a group, and a bit for each row."""
         is_seen = self._records["groups"] > 0

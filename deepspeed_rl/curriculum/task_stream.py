@@ -32,6 +32,8 @@ STATE_FILE = "sampler.pkl"
 # The run stops if a sampler has chosen no row in this many passes over the data, and tries more.
 MAX_EMPTY_PASSES = 10
 MIN_TRIES = 10_000
+# During a run, pass_rates.jsonl is rewritten only if that takes so many lines for each new group.
+MAX_LINES_PER_GROUP = 100
 
 
 class _Choice(NamedTuple):
@@ -83,7 +85,8 @@ class SampledTaskStream(TaskStream):
         self._pass_rates: dict[str, PassRates] = {}
         if dist.get_rank() == 0:
             self._pass_rates = {each.name: PassRates(each) for each in sources if each.table}
-        self._is_file_current = False
+        self._unwritten_groups = 0
+        self._written_lines: int | None = None
         if rl.checkpoint.keep:
             # A state that cannot be saved should not come to light after hours.
             self._pickle_sampler()
@@ -108,6 +111,7 @@ class SampledTaskStream(TaskStream):
         assert source.table
         num_rows = len(source.table)
         num_skipped = 0
+        too_long: set[int] = set()
         advice = "Return a row's index from choose()"
         position = first_position
         while position - first_position < MAX_EMPTY_PASSES * num_rows + MIN_TRIES:
@@ -117,10 +121,10 @@ class SampledTaskStream(TaskStream):
                 answer = self._sampler.choose(candidate)
             if answer is None:
                 num_skipped += 1
-            else:
-                index = self._check_answer(answer, candidate)
+            elif (index := self._check_answer(answer, candidate)) not in too_long:
                 if task := _load_task(source, index, position):
                     return task, _Choice(index, position + 1, num_skipped)
+                too_long.add(index)
                 advice = f"Row {index}, which it has chosen, is too long"
             position += 1
         raise InputError(
@@ -186,7 +190,7 @@ class SampledTaskStream(TaskStream):
                 update(results)
         last_number = max(by_number, default=-1)
         self._forget_choices(lambda number: number <= last_number)
-        self._is_file_current = False
+        self._unwritten_groups += len(results)
         self._step += 1
         return metrics
 
@@ -210,12 +214,19 @@ class SampledTaskStream(TaskStream):
                     "let it depend on nothing but its arguments and its own state."
                 )
 
-    def write_pass_rates(self) -> None:
-        """Brings pass_rates.jsonl up to date. The first rank calls it."""
-        if not self._is_file_current:
-            folder = Path(self._rl.output_dir).expanduser()
-            write_pass_rates(folder, list(self._pass_rates.values()))
-        self._is_file_current = True
+    def write_pass_rates(self, may_wait: bool = False) -> None:
+        """Brings pass_rates.jsonl up to date. The first rank calls it.
+
+        With `may_wait`, a long file stays as it is until enough of it has changed.
+        """
+        if self._written_lines is not None:
+            is_costly = self._written_lines > MAX_LINES_PER_GROUP * self._unwritten_groups
+            if not self._unwritten_groups or (may_wait and is_costly):
+                return
+        sources = list(self._pass_rates.values())
+        write_pass_rates(Path(self._rl.output_dir).expanduser(), sources)
+        self._written_lines = sum(source.count_seen_rows() for source in sources)
+        self._unwritten_groups = 0
 
     def save(self, folder: Path) -> None:
         """Writes its file of a checkpoint. The first rank calls it.

@@ -289,14 +289,14 @@ class TrainingLoop:
             history = [*history, state.metrics]
         # A run that a callback has shortened is not finished.
         is_finished = is_last and state.steps >= self._rl.steps
-        self._write_pass_rates()
         if self._checkpointer.save(history, self._user_snapshot, is_finished):
+            self._write_pass_rates(may_wait=True)
             state.metrics["time/save"] = collectives.get_synchronized_time() - start_time
             self._callbacks.call("on_checkpoint", state, self._job.checkpoints.get_path(state.step))
 
-    def _write_pass_rates(self) -> None:
+    def _write_pass_rates(self, may_wait: bool = False) -> None:
         if sampled_tasks := self._step.batch_source.sampled_tasks:
-            collectives.run_on_rank0(sampled_tasks.write_pass_rates)
+            collectives.run_on_rank0(lambda: sampled_tasks.write_pass_rates(may_wait))
 
     def _save_final_model(self) -> None:
         self._write_pass_rates()
@@ -322,6 +322,7 @@ class TrainingLoop:
     def _save_after_signal(self) -> str:
         """Saves the last whole step, and returns the message for the user."""
         self._save_checkpoint(self._is_last_step())
+        self._write_pass_rates()
         self._step.models.unshard_user_model()
         self._heartbeat.has_stopped = True
         if not self._checkpointer.step:

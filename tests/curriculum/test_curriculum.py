@@ -131,6 +131,22 @@ def test_a_group_that_is_drawn_again_keeps_its_row(config):
     assert sum(stream.draw()[1].row["kind"] == "mixed" for _ in range(30)) > 22
 
 
+def test_a_long_file_of_pass_rates_waits_for_enough_new_groups(config, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    dataset = datasets.Dataset.from_list(ROWS * 25)
+    stream = open_stream(runs.with_rl_keys(config, curriculum={"max_skip": 0}), data=dataset)
+    (tmp_path / "run").mkdir()
+    written_groups = []
+    for num_groups, may_wait in (150, True), (1, True), (1, True), (1, False):
+        finish_batch(stream, [stream.draw() for _ in range(num_groups)])
+        stream.write_pass_rates(may_wait)
+        written_groups.append(sum(rate["groups"] for rate in read_pass_rates(config)))
+    assert written_groups == [150, 150, 152, 153]
+    easy = {rate["index"] for rate in read_pass_rates(config) if rate["pass_rate"] == 1}
+    harder = dataset.filter(lambda _, index: index not in easy, with_indices=True)
+    assert Counter(harder["kind"]) == {"hard": 50, "mixed": 50}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_pass_rates_are_the_rewards_own_and_index_the_users_files(
@@ -233,6 +249,9 @@ def test_two_ranks_choose_the_rows_of_one_and_must_agree(config, tmp_path):
     assert read_replies(config) == read_replies(whole)
 
 
+TOO_LONG = ["rl.data.overlong=skip", "rl.data.max_prompt_tokens=5"]
+
+
 class Returns:
     def __init__(self, answer):
         self.answer = answer
@@ -270,6 +289,7 @@ class WrongSignature:
         (Returns(True), [], "as an int, or None"),
         (Returns(-1), [], "the indices are 0 to 5"),
         (Returns(None), [], "no usable row of this run in 10060 tries"),
+        (Returns(0), TOO_LONG, "Row 0, which it has chosen, is too long"),
         (Returns(3), ["rl.data.stream=true"], "a stream is read in its order"),
         (Returns(0), ["rl.curriculum=true"], "would both choose"),
         (None, ["rl.curriculum=true", "rl.curriculum.max_skip=1"], r"lie in \[0, 0.99\]"),
@@ -281,5 +301,6 @@ class WrongSignature:
     ],
 )
 def test_a_wrong_sampler_is_refused_with_its_cause(config, sampler, overrides, message):
+    write_rows(Path(config["rl"]["data"]["train"]), [ROWS[0] | {"prompt": "1" * 9}, *ROWS[1:]])
     with pytest.raises(InputError, match=message):
         open_stream(read_config(config, overrides), sampler=sampler).draw()
