@@ -255,8 +255,10 @@ class RayRunners:
             try:
                 for call in runner.loading:
                     await call
-                task_call = runner.actor.run_task.remote(
-                    bare_task, workflow_index, reward_index, repeat_times, self._policy.version
+                task_call: Awaitable[tuple[Status, list[dict[str, Any]]]] = (
+                    runner.actor.run_task.remote(
+                        bare_task, workflow_index, reward_index, repeat_times, self._policy.version
+                    )
                 )
                 try:
                     status, records = await task_call
