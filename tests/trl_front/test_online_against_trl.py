@@ -118,6 +118,8 @@ def test_each_held_out_set_has_its_metrics_and_moves_the_shuffle_of_samples(mode
 
 def test_dataloader_drop_last_leaves_out_a_short_held_out_batch(models, tmp_path):
     case = batches(4, 2) | {"max_steps": 1, "eval_strategy": "epoch", "dataloader_drop_last": True}
+    # With filters, a sampling mask would change the update.
+    case |= {"top_k": 8, "top_p": 0.9}
     online_runs.compare_with_trl("GRPO", models, tmp_path, case)
 
 
