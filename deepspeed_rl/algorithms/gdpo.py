@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 # A difference that is at most this share of the numbers behind it is a rounding error.
 _ROUNDING = 1e-12
+# Rewards that cancel leave about epsilon / std of their size. Up to this share, that is no signal.
+_MIN_SIGNAL = 0.01
 
 
 class RewardTerm(NamedTuple):
@@ -37,6 +39,15 @@ def sum_standardized(terms: Sequence[RewardTerm], epsilon: float) -> list[float]
         has_cancelled = abs(total) <= _ROUNDING * max(map(abs, parts))
         sums.append(0.0 if has_cancelled else total)
     return sums
+
+
+def has_net_signal(terms: Sequence[RewardTerm], epsilon: float) -> bool:
+    """True if the standardized scores are not all 0, and do not cancel in every episode."""
+    columns = [_standardize(term, epsilon) for term in terms]
+    return any(
+        abs(math.fsum(parts)) > _MIN_SIGNAL * max(map(abs, parts))
+        for parts in zip(*columns, strict=True)
+    )
 
 
 def _standardize(term: RewardTerm, epsilon: float) -> list[float]:

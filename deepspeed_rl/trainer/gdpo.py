@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deepspeed_rl.algorithms.advantages import overlong_penalty
-from deepspeed_rl.algorithms.gdpo import RewardTerm, sum_standardized
+from deepspeed_rl.algorithms.gdpo import RewardTerm, has_net_signal, sum_standardized
 from deepspeed_rl.config.algorithm import AlgorithmSettings
 from deepspeed_rl.types import Experience, Group, episode_reward
 
@@ -15,8 +15,8 @@ Episode = list[Experience]
 
 
 def has_decoupled_signal(group: Group, epsilon: float) -> bool:
-    """True if the rewards, without the overlong penalty, give any episode an advantage."""
-    return any(sum_standardized(_list_reward_terms(group), epsilon))
+    """True if the rewards, without the overlong penalty, give any episode a real advantage."""
+    return has_net_signal(_list_reward_terms(group), epsilon)
 
 
 def compute_standardized_rewards(

@@ -89,6 +89,13 @@ def test_signal_is_that_of_the_single_rewards_and_never_of_rounding(group, has_s
     assert any(standardize(group)) == has_signal
 
 
+def test_what_the_epsilon_leaves_of_rewards_that_cancel_is_no_signal():
+    assert not has_decoupled_signal(make_group([1, 1], [(2, 0), (0, 0.5)] * 2), 1e-4)
+    # Here the epsilon halves the second reward, so the first prevails.
+    assert has_decoupled_signal(make_group([1, 1], [(2, 0), (0, 1.4e-4)]), 1e-4)
+    assert has_decoupled_signal(make_group([1, 1e-3], [(2, 0), (2, 1)]), 1e-4)
+
+
 def test_a_timeouts_score_counts_in_the_reward_that_timed_out():
     group = make_group([2], [(1,), (0,), (NAN,)], timeout_score=-1)
     assert standardize(group) == pytest.approx([2, 0, -2])
