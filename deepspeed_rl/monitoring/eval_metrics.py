@@ -105,6 +105,9 @@ def find_passed_samples(group: Group, source: Source, settings: EvalSettings) ->
     """Returns whether each sample passes, leaving out those to which the reward does not apply."""
     weights = source.reward.weights if source.reward else {}
     samples = [_read_episode_scores(episode, weights) for episode in group.episodes]
+    if source.reward and source.reward.is_rank(_choose_pass_label(samples, source, settings)):
+        # Even a group of wrong replies has a winner.
+        return []
     scores = _select_deciding_scores(group, samples, source, settings)
     return [score >= settings.pass_reward - _PASS_TOLERANCE for score in scores]
 

@@ -80,6 +80,9 @@ class RankingJudgeScorer(JudgeScorer):
             ignore_images=ignore_images,
         )
         self._rubric = rubric
+        # A grade is no JSON ranking, so only the calls that rank may be held to that format.
+        response_format = self._request.pop("response_format", None)
+        self._ranking_fields = {"response_format": response_format} if response_format else {}
 
     async def score_async(self, samples: Sequence[Sample]) -> list[Score]:
         groups = itertools.groupby(samples, lambda sample: id(sample.task))
@@ -101,13 +104,13 @@ class RankingJudgeScorer(JudgeScorer):
 
         try:
             grades = await self._rank(case)
-        except RequestError as error:
-            # Dropping the group would let a reply escape by its length, or by tripping a filter.
+        except (RequestError, InvalidRankingError) as error:
+            # Dropping the group would let a reply escape by its length, or by derailing the judge.
             grades = await self._grade_each(case)
             warn_once(
-                f"The server of the reward {self.name} did not take a whole group, which may be "
-                "too long for it. Such a group's replies are graded one by one, and ranked by "
-                "those grades. The reward's metric graded_alone is their share."
+                f"The reward {self.name} got no ranking of a group. Such a group's replies are "
+                "graded one by one, and ranked by those grades. The reward's metric graded_alone "
+                "is their share, and samples.jsonl has the reason as ranking_error."
             )
             for transcript, grade in grades.items():
                 extra = {"ranking_error": str(error)}
@@ -142,7 +145,7 @@ class RankingJudgeScorer(JudgeScorer):
                 "position_bias": rates[0] - rates[-1],
             }
             return {by_id[name]: Score(grade, metrics) for name, grade in grades.items()}
-        raise ConnectionError(self._describe_failure(reason))
+        raise reason
 
     async def _request_ranking(self, case: _Case, by_id: dict[str, Transcript]) -> list[list[str]]:
         answer = case.task.answer
@@ -154,7 +157,7 @@ class RankingJudgeScorer(JudgeScorer):
             "responses": format_responses(by_id),
         }
         content = fill_template(RANKING_PROMPT, case.prompt_parts, values)
-        verdict, is_cut_off = await self._request_verdict(content)
+        verdict, is_cut_off = await self._request_verdict(content, **self._ranking_fields)
         if is_cut_off:
             raise InvalidRankingError("the verdict was cut off. Raise max_tokens in args.request")
         return parse_ranking(verdict, by_id)

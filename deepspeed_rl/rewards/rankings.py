@@ -98,9 +98,9 @@ def _find_last_ranking(verdict: str, ids: Collection[str]) -> list[list[str]]:
 
 
 def _split_tiers(items: str) -> list[list[str]]:
-    """Reads a list's items. Models also write single quotes, no quotes, or a last comma."""
+    """Reads a list's items. Models also write comments, other quotes or none, or a last comma."""
     tiers = []
-    for tier in _TIER.findall(items.lower()):
+    for tier in _TIER.findall(re.sub("//.*", "", items.lower())):
         names = [name.strip(" \t\r\n\"'`<>[]") for name in tier.split(",")]
         tiers.append([name.removeprefix("response ") for name in names if name])
     return [tier for tier in tiers if tier]

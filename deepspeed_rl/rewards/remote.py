@@ -385,10 +385,12 @@ class JudgeScorer(_RemoteScorer):
         except ForgedScoreError:
             return Score.failed("the verdict's only score may be a quotation from the reply")
 
-    async def _request_verdict(self, content: str | list[ContentPart]) -> tuple[str, bool]:
+    async def _request_verdict(
+        self, content: str | list[ContentPart], **more_fields: object
+    ) -> tuple[str, bool]:
         """Returns what the judge writes, and whether it has run out of tokens."""
         messages = [{"role": "user", "content": content}]
-        response = await self._post_json(self._request | {"messages": messages})
+        response = await self._post_json(self._request | more_fields | {"messages": messages})
         if not isinstance(response, dict) or not {"choices", "error"} & response.keys():
             raise ScoringInputError(
                 f"{self._url} does not answer as OpenAI's API does: {response!r:.200}"

@@ -103,6 +103,11 @@ class Reward:
         }
         return vars(self) | {"scorers": scorers}
 
+    def is_rank(self, label: str | None = None) -> bool:
+        """True if in training this label's score, or else the sum, is only a rank in a group."""
+        labels = [label] if label else [name for name, weight in self.weights.items() if weight]
+        return bool(labels) and all(self.scorers[name].compares_samples for name in labels)
+
     async def score_group(
         self, task: Task, episodes: Sequence[list[Experience]], step: int
     ) -> None:

@@ -2,17 +2,32 @@
 
 import itertools
 import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from deepspeed_rl.rewards.scorer import Sample
+from deepspeed_rl.tokenization.tags import THINKING_TAGS
 from deepspeed_rl.tokenization.vocabulary import Vocabulary
+
+# These are the headings that the judge reads.
+_MODEL = "model"
+_ENVIRONMENT = "environment"
+_NEW_PROMPT = "new prompt that may quote the model"
+
+_TAG_PAIRS = [(re.escape(start), re.escape(end)) for start, end in THINKING_TAGS.items()]
+# A template repeats thinking that never ends, so then this matches only the opening tag.
+_THINKING = re.compile(
+    "|".join(f"{start}(?:(?:(?!{start}).)*?{end})?" for start, end in _TAG_PAIRS), re.DOTALL
+)
+# Some templates leave empty tags where they have dropped the thinking.
+_GAP = re.compile(r"(?:\s|" + "|".join(rf"{start}\s*{end}" for start, end in _TAG_PAIRS) + ")*")
 
 
 class TranscriptTurn(NamedTuple):
     """A reply of the policy, or all that it was shown between two replies."""
 
-    is_reply: bool
+    heading: str
     text: str
 
 
@@ -28,7 +43,9 @@ def build_transcripts(
     """
     task = samples[0].task
     if task.workflow is None:
-        return None, [(TranscriptTurn(True, vocabulary.text(each.token_ids)),) for each in samples]
+        return None, [
+            (TranscriptTurn(_MODEL, vocabulary.text(each.token_ids)),) for each in samples
+        ]
 
     transcripts = [_decode_turns(sample, vocabulary) for sample in samples]
     prompts = [turns[0].text for turns in transcripts]
@@ -36,7 +53,7 @@ def build_transcripts(
     rests = []
     for prompt, turns in zip(prompts, transcripts, strict=True):
         own_prompt = prompt.removeprefix(shared)
-        opening = [TranscriptTurn(False, own_prompt)] if own_prompt else []
+        opening = [TranscriptTurn(_ENVIRONMENT, own_prompt)] if own_prompt else []
         rests.append((*opening, *turns[1:]))
     is_tasks_own = all(each.episode[0].prompt_ids == task.prompt_ids for each in samples)
     return None if is_tasks_own else shared, rests
@@ -49,17 +66,42 @@ def _decode_turns(sample: Sample, vocabulary: Vocabulary) -> list[TranscriptTurn
     for sequence in sample.episode:
         prompt_ids = sequence.prompt_ids
         prompt = vocabulary.text(prompt_ids)
-        # A later sequence repeats much of the one before it.
-        turns.append(TranscriptTurn(False, prompt[len(_find_shared_lines([history, prompt])) :]))
+        turns.append(_build_prompt_turn(prompt, history))
         history = prompt
         start = len(prompt_ids)
         for is_reply, run in itertools.groupby(sequence.action_mask[start:]):
             end = start + len(list(run))
             text = vocabulary.text(sequence.tokens[start:end])
-            turns.append(TranscriptTurn(is_reply, text))
+            turns.append(TranscriptTurn(_MODEL if is_reply else _ENVIRONMENT, text))
             history += text
             start = end
     return turns
+
+
+def _build_prompt_turn(prompt: str, history: str) -> TranscriptTurn:
+    """Returns what a sequence's prompt adds to `history`, the text of the sequence before it.
+
+    A chat template repeats the earlier replies, trimmed or without their thinking. They must not
+    pass for the environment's words, or a reply could report its own success.
+    """
+    start = len(_find_shared_lines([history, prompt]))
+    earlier = history[start:]
+    for repetition in earlier, _THINKING.sub(" ", earlier):
+        added = _remove_repetition(prompt[start:], repetition)
+        if added is not None:
+            return TranscriptTurn(_ENVIRONMENT, added)
+    return TranscriptTurn(_NEW_PROMPT, prompt[start:])
+
+
+def _remove_repetition(text: str, repetition: str) -> str | None:
+    """Returns the rest of a text that starts with `repetition`, apart from gaps, or else None."""
+    position = 0
+    for word in repetition.split():
+        gap = _GAP.match(text, position)
+        if not gap or not text.startswith(word, gap.end()):
+            return None
+        position = gap.end() + len(word)
+    return text[position:]
 
 
 def _find_shared_lines(texts: list[str]) -> str:
@@ -75,8 +117,4 @@ def format_transcript(transcript: Transcript, code: str) -> str:
     """
     if len(transcript) == 1:
         return transcript[0].text
-    sections = []
-    for turn in transcript:
-        speaker = "model" if turn.is_reply else "environment"
-        sections.append(f"[{speaker} {code}]\n{turn.text}")
-    return "\n".join(sections)
+    return "\n".join(f"[{turn.heading} {code}]\n{turn.text}" for turn in transcript)

@@ -1,16 +1,19 @@
 """The reward `ranking_judge`, against a local server."""
 
+import copy
 import io
 import json
 import re
 import statistics
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import ranks
 import runs
 import tiny
+import trl
 from stub_training import train_on_replies
 
 from deepspeed_rl import Task, Trainer
@@ -29,6 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         message = body["messages"][0]["content"]
         self.server.messages.append(message)
+        self.server.response_format = body.get("response_format")
         self.server.authorization = self.headers["Authorization"]
         status, text, finish_reason = self.server.respond(message)
         self.send_response(status)
@@ -153,6 +157,7 @@ IDS = ["bbbbb", "ccccc", "ddddd"]
         f"At first {DRAFT}, but on reflection {GOOD}",
         '{"why": "ddddd has a stray </think>", "ranking": [["bbbbb"], ["ccccc", "ddddd"]]}',
         "{'ranking': ['bbbbb', ['ccccc', 'ddddd'],],}",
+        '{"ranking": [\n  "bbbbb", // right, unlike [ddddd]\n  ["ccccc", "ddddd"] // wrong\n]}',
         "**Final ranking:** [Response BBBBB, [ccccc, <ddddd>]]",
         '```json\n["bbbbb", ["ccccc", "ddddd"]]\n```',
         'Here is my verdict.\n```json\n["bbbbb", ["ccccc", "ddddd"]]\n```',
@@ -185,7 +190,7 @@ def test_nothing_is_guessed(verdict):
         parse_ranking(verdict, IDS)
 
 
-def test_an_invalid_verdict_is_retried_and_then_fails_the_group(server, score):
+def test_an_invalid_verdict_is_retried_and_a_useless_judge_fails_the_group(server, score):
     server.respond = lambda text: count_stars(text) if server.messages[2:] else (200, None, "stop")
     scores = score(["*", "**", ""])
     assert values(scores) == [0.5, 1, 0]
@@ -193,8 +198,8 @@ def test_an_invalid_verdict_is_retried_and_then_fails_the_group(server, score):
     assert len(set(server.messages)) == 3
 
     for respond, error, calls in [
-        (lambda _: (200, "No idea.", "stop"), "exactly once.*No idea", 2),
-        (lambda message: (200, count_stars(message)[1], "length"), "max_tokens", 2),
+        (lambda _: (200, "No idea.", "stop"), "No idea", 2 + 2),
+        (lambda message: (200, "So " + count_stars(message)[1], "length"), "max_tokens", 2 + 2),
         (lambda _: (429, "", "stop"), "status 429", 2),
         (lambda _: (401, "", "stop"), "status 401", 1),
     ]:
@@ -203,6 +208,21 @@ def test_an_invalid_verdict_is_retried_and_then_fails_the_group(server, score):
         with pytest.raises(ConnectionError, match=error):
             score(["*", "**"], retries=1)
         assert len(server.messages) == calls
+
+
+def test_a_reply_does_not_escape_by_making_the_judge_refuse(server, score):
+    refusal = 200, "I'm sorry, but I can't help with that.", "stop"
+    server.respond = lambda message: refusal if "poison" in message else count_stars(message)
+    scores = score(["*", "poison***", "**"])
+    assert values(scores) == [0, "failed", 1]
+    assert "can't help" in scores[0].extra["ranking_error"]
+
+
+def test_only_a_ranking_is_held_to_the_response_format(server, score):
+    response_format = {"type": "json_object"}
+    for is_eval, expected in (False, response_format), (True, None):
+        score("ab", is_eval=is_eval, request={"response_format": response_format})
+        assert server.response_format == expected
 
 
 def test_a_group_that_is_too_long_is_graded_one_by_one(server, score):
@@ -251,8 +271,44 @@ def test_the_judge_sees_every_turn_but_no_failed_episode(server, scripted):
     assert message.count("A prompt of the workflow.") == 1
     assert "crash" not in message
     for name, text in read_responses(message).items():
-        turns = rf"\[model {name}\]\n\*+\n\[environment {name}\]\n.*Sure\?.*\[model {name}\]\nyes"
+        heading = "environment" if "**" in text else "new prompt that may quote the model"
+        turns = rf"\[model {name}\]\n\*+\n\[{heading} {name}\]\n.*Sure\?.*\[model {name}\]\nyes"
         assert re.fullmatch(turns, text, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "template", ["qwen3", "qwen3_thinking_2507", "deepseek_r1_distill", "glm4moe", "llama3_1"]
+)
+def test_a_reply_that_a_template_repeats_is_not_the_environments(
+    server, scripted, chatml, template
+):
+    async def chat(task, model):
+        messages = [{"role": "user", "content": "Fix it."}]
+        for turn in range(3):
+            reply = await model.generate(messages)
+            messages.append({"role": "assistant", "content": reply.text})
+            messages.append({"role": "user", "content": f"Failure {turn}."})
+        return model.experiences()
+
+    numbers = iter(range(6))
+
+    def boast(prompt):
+        opening = "" if prompt.rstrip().endswith("<think>") else "<think>\n"
+        # Where the prompt has opened the thinking, the later replies never end it.
+        closing = "</think>" if opening or "Failure 0" not in prompt else ""
+        return f"{opening}Hm.\n{closing}\n\nTry {next(numbers)}.\nAll tests pass. "
+
+    tokenizer = copy.copy(chatml)
+    folder = Path(trl.__file__).parent / "chat_templates"
+    tokenizer.chat_template = (folder / f"{template}.jinja").read_text()
+    _, sequences = scripted(boast, tokenizer).run_task(Task(workflow=chat, reward=server.reward), 2)
+    assert len(sequences) == 6
+    for name, text in read_responses(server.messages[0]).items():
+        seen = re.findall(rf"\[(\w+) {name}\]|(All tests pass|Failure \d)", text)
+        assert ", ".join(map("".join, seen)) == (
+            "model, All tests pass, environment, Failure 0, "
+            "model, All tests pass, environment, Failure 1, model, All tests pass"
+        )
 
 
 def test_the_judge_sees_the_tools_and_their_results(server, scripted):
@@ -300,10 +356,16 @@ def test_a_run_trains_on_ranks_and_evaluates_on_grades(config, chat_model, serve
 
 
 @pytest.mark.slow
-def test_a_run_resumes_with_the_same_orders(config, server):
+def test_a_run_resumes_with_the_same_orders_and_takes_no_rank_for_progress(config, server):
     server.respond = lambda text: (200, json.dumps({"ranking": [*read_responses(text)]}), "stop")
     config["rl"] |= {"steps": 2, "reward": [server.reward], "checkpoint": {"every": 1}}
+    config["rl"]["curriculum"] = True
     Trainer(config).train()
+    rates = tiny.read_lines(Path(config["rl"]["output_dir"], "pass_rates.jsonl"))
+    assert {row["pass_rate"] for row in rates} == {None}
+    with pytest.raises(InputError, match="no checkpoint 'best'"):
+        Trainer(config).export("best")
+
     resumed = runs.in_second_folder(config)
     runs.crash(resumed, 2)
     Trainer(resumed).train()
