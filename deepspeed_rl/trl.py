@@ -7,6 +7,8 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from deepspeed_rl.integrations.trl.online.distillation_config import DistillationConfig
+from deepspeed_rl.integrations.trl.online.distillation_trainer import DistillationTrainer
 from deepspeed_rl.integrations.trl.online.grpo_config import GRPOConfig
 from deepspeed_rl.integrations.trl.online.grpo_trainer import GRPOTrainer
 from deepspeed_rl.integrations.trl.online.rloo_config import RLOOConfig
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 __all__ = [
     "DPOConfig",
     "DPOTrainer",
+    "DistillationConfig",
+    "DistillationTrainer",
     "GRPOConfig",
     "GRPOTrainer",
     "RLOOConfig",
@@ -43,7 +47,7 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(module), name)
     if name.endswith("Trainer"):
         raise ImportError(
-            f"deepspeed_rl has no {name}. It has GRPO, RLOO, SFT and DPO. "
+            f"deepspeed_rl has no {name}. It has GRPO, RLOO, SFT, DPO and distillation. "
             f"To train with TRL's own, import {name} and its config from trl."
         )
     if not importlib.util.find_spec("trl"):

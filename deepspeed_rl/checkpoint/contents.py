@@ -188,9 +188,10 @@ class RunContents:
             rl = self._config.rl
             model = find_language_model(self._model_source.source)
             entries |= model_hashes.hash_model_object(model, self._dtype, rl)
-        reference = self._model_source.reference
-        if reference is not None and not isinstance(reference, str):
-            entries |= model_hashes.hash_reference_object(reference, self._dtype)
+        source = self._model_source
+        for role, given in ("reference", source.reference), ("teacher", source.teacher):
+            if given is not None and not isinstance(given, str):
+                entries |= model_hashes.hash_given_model(given, role, self._dtype)
         return entries
 
     def _hash_source(self, index: int, source: Source) -> dict[str, object]:
@@ -216,7 +217,7 @@ class RunContents:
     def _list_other_models(self) -> Iterator[tuple[str, str, bool]]:
         """Yields each model's name, its title, and whether its weights must not change."""
         rl = self._config.rl
-        if rl.algorithm.teacher_model:
+        if rl.algorithm.teacher_model and isinstance(self._model_source.teacher, str):
             yield rl.algorithm.teacher_model, "the teacher", True
         if rl.algorithm.reference:
             yield rl.algorithm.reference, "the reference", True

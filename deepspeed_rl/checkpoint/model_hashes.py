@@ -123,11 +123,11 @@ def hash_model_object(
     return entries
 
 
-def hash_reference_object(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, object]:
+def hash_given_model(model: PreTrainedModel, role: str, dtype: torch.dtype) -> dict[str, object]:
     weights = list(model.parameters())
     if any(map(zero.is_sharded, weights)):
         return {}
-    return {f"{FIXED_PREFIX}a weight of the given reference": hash_tensors(weights, dtype)}
+    return {f"{FIXED_PREFIX}a weight of the given {role}": hash_tensors(weights, dtype)}
 
 
 def _hash_adapter(model: PreTrainedModel, has_dropout: bool) -> dict[str, object]:

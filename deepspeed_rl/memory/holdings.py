@@ -128,9 +128,9 @@ class Holdings:
         self._add_model("weights", self.policy, adapter, self.deepspeed.config)
         if not model_source.skips_reference:
             self._add_reference(config, model_source, adapter)
-        if self.trains and algorithm.teacher_model:
-            path = config.model_path(algorithm.teacher_model)
-            self._add_model("teacher", find_shapes(path, dtype, bool(model_source.images)))
+        teacher = model_source.teacher
+        if teacher is not None and (self.trains or model_source.evaluates_teacher):
+            self._add_model("teacher", find_shapes(teacher, dtype, bool(model_source.images)))
         if self.trains and algorithm.advantage == "gae":
             name = algorithm.critic.model
             critic = find_shapes(config.model_path(name), dtype) if name else self.policy

@@ -85,6 +85,11 @@ class Algorithm:
         return {"the advantage": self._advantage_function, "the loss": self._loss_function}
 
     @property
+    def evaluates_teacher(self) -> bool:
+        """True if `evaluate` gets the teacher in place of the reference."""
+        return False
+
+    @property
     def skips_zero_advantage(self) -> bool:
         """True if an action whose advantage is 0 has no gradient, and so needs no forward pass."""
         settings = self.settings

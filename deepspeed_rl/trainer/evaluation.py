@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
+from transformers import PreTrainedModel
 
 from deepspeed_rl.checkpoint.store import Checkpoint
 from deepspeed_rl.distributed import collectives
@@ -74,7 +75,9 @@ def evaluate_checkpoint(
         use_reference = None
         algorithm = job.algorithm
         reads_reference = algorithm.is_paired and not job.model_source.skips_reference
-        if reads_reference or (algorithm.evaluates_loss and algorithm.settings.kl_coef):
+        if job.model_source.evaluates_teacher:
+            use_reference = _load_teacher(job, teardown)
+        elif reads_reference or (algorithm.evaluates_loss and algorithm.settings.kl_coef):
             use_reference = _find_reference(job, checkpoint, policy, teardown)
         worker = start_rollout_worker(job, policy, plan.cache, heartbeat, stack)
     batch_source = build_batch_source(job, worker, heartbeat)
@@ -98,7 +101,8 @@ def load_reference(job: Job, stack: ExitStack) -> "ScoreReplies":
     teardown = stack.enter_context(Teardown())
     with explain_out_of_memory("loading"):
         if job.model_source.reference is not None:
-            model = _build_policy(job, _load_reference(job, teardown), teardown)
+            loaded = _load_other_model(job, job.model_source.reference, teardown)
+            model = _build_policy(job, loaded, teardown)
         else:
             model = _build_policy(job, _load_weights(job, None, teardown), teardown)
             if isinstance(job.model_source.reference_weights, str):
@@ -165,8 +169,15 @@ def _load_weights(job: Job, checkpoint: Checkpoint | None, teardown: Teardown) -
     return loaded
 
 
-def _load_reference(job: Job, teardown: Teardown) -> LoadedModel:
-    source = job.model_source.reference
+def _load_teacher(job: Job, teardown: Teardown) -> UseReference:
+    loaded = _load_other_model(job, job.model_source.teacher, teardown)
+    teacher = _build_policy(job, loaded, teardown)
+    return lambda: nullcontext(teacher)
+
+
+def _load_other_model(
+    job: Job, source: str | PreTrainedModel | None, teardown: Teardown
+) -> LoadedModel:
     assert source is not None
     rl = job.config.rl
     dtype = job.deepspeed.dtype
@@ -207,7 +218,8 @@ def _find_reference(
 ) -> UseReference | None:
     """Returns what gives the reference, unless that has been trained in place."""
     if job.model_source.reference is not None:
-        given = _build_policy(job, _load_reference(job, teardown), teardown)
+        loaded = _load_other_model(job, job.model_source.reference, teardown)
+        given = _build_policy(job, loaded, teardown)
         return lambda: nullcontext(given)
     weights = job.model_source.reference_weights
     if isinstance(weights, str):

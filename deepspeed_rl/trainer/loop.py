@@ -261,7 +261,9 @@ class TrainingLoop:
         state = self._state
         step = self._step
         policy = step.models.policy.engine
-        groups, metrics = step.batch_source.evaluate(policy, step.limits, step.models.use_reference)
+        models = step.models
+        use_other = models.use_teacher if job.algorithm.evaluates_teacher else models.use_reference
+        groups, metrics = step.batch_source.evaluate(policy, step.limits, use_other)
         state.metrics |= metrics
         if state.rank == 0:
             logged_groups = enumerate(groups[: self._rl.logged_groups])

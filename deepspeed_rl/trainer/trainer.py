@@ -63,6 +63,7 @@ class Trainer:
         reference: A loaded model that DPO and `kl_coef` compare with. It is not trained.
         reference_weights: For a loaded model that has been trained already, the earlier values of
             its trainable parameters, which the reference then has. "base" turns its adapter off.
+        teacher: A loaded model that replaces the one that `rl.algorithm.teacher` names.
         undecayed: The names of the weights that weight decay spares, instead of norms and biases.
         row_order: Maps an epoch to the indices of its rows, in order. A stream keeps its own order.
         conventions: Another trainer's way to read rows, call tools and call rewards.
@@ -86,6 +87,7 @@ class Trainer:
         lora: "LoraConfig | None" = None,
         reference: "PreTrainedModel | None" = None,
         reference_weights: ReferenceWeights | None = None,
+        teacher: "PreTrainedModel | None" = None,
         undecayed: Collection[str] | None = None,
         row_order: RowOrder | None = None,
         conventions: Conventions | None = None,
@@ -104,7 +106,9 @@ class Trainer:
             data, eval_data, reward, workflow, env, tools, row_order, conventions, sampler
         )
         with record_loaded_code() as loaded_code:
-            self._job = prepare_job(config, model, tokenizer, objects, make_algorithm=algorithm)
+            self._job = prepare_job(
+                config, model, tokenizer, objects, make_algorithm=algorithm, teacher=teacher
+            )
         if undecayed is not None:
             model_source = self._job.model_source._replace(undecayed=undecayed)
             self._job = replace(self._job, model_source=model_source)

@@ -48,7 +48,9 @@ def length(completion_ids, answer, **_):
 
 
 def write_model(folder):
-    """Writes a model, an adapter that changes it, and a mixture of experts."""
+    """Writes a model, an adapter that changes it, a wider teacher, and a mixture of experts."""
+    tiny.model("llama", seed=1, hidden_size=48).save_pretrained(folder / "teacher")
+    tiny.tokenizer().save_pretrained(folder / "teacher")
     tiny.model("mixtral", num_local_experts=4).save_pretrained(folder / "experts")
     tiny.tokenizer().save_pretrained(folder / "experts")
     model = tiny.model()
@@ -89,14 +91,23 @@ def build_trainer(library, method, models, output_dir, case, inputs):
     if library is deepspeed_rl.trl:
         case |= our_arguments
     changes_later = case.pop("changes_later", None)
-    args = getattr(library, f"{method}Config")(str(output_dir), **COMMON | case)
+    peft_config = case.pop("peft_config", None)
+    fields = COMMON | case
+    signal = [record, length]
+    if method == "Distillation":
+        del fields["reward_weights"]
+        signal = str(models / fields.pop("teacher", "teacher"))
+        if fields.pop("loads_teacher", False):
+            signal = plain_grpo.load(signal)
+    args = getattr(library, f"{method}Config")(str(output_dir), **fields)
     trainer = getattr(library, f"{method}Trainer")(
         model,
-        [record, length],
+        signal,
         args,
         data,
         held_out,
         tiny.tokenizer(),
+        peft_config=peft_config and peft.LoraConfig(**peft_config),
     )
     if changes_later:
         other = peft.PeftModel.from_pretrained(plain_grpo.load(model), models / "adapter")
@@ -127,7 +138,7 @@ def replay_samples(trainer, folder, tokenizer):
             chosen = [held_out[tokenizer.decode(ids)].popleft() for ids in prompt_ids]
         assert prompt_ids == [tokenizer(sample["prompt"]).input_ids for sample in chosen]
         completions = [sample["completion_ids"] for sample in chosen]
-        if isinstance(trainer, trl.RLOOTrainer):
+        if not isinstance(trainer, trl.GRPOTrainer):
             return completions
         logprobs = None
         if trainer.use_vllm:

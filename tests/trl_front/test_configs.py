@@ -20,7 +20,7 @@ from deepspeed_rl.integrations.trl.configs.foreign_config import adopt_config
 
 trl = pytest.importorskip("trl")
 
-METHODS = ["GRPO", "RLOO", "SFT", "DPO"]
+METHODS = ["GRPO", "RLOO", "SFT", "DPO", "Distillation"]
 ZERO3 = {"zero_optimization": {"stage": 3}}
 
 

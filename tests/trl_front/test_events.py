@@ -447,7 +447,7 @@ def test_an_override_that_never_runs_is_refused_by_name(project, tmp_path):
         trainer.train()
 
 
-@pytest.mark.parametrize("name", ["GRPOTrainer", "RLOOTrainer", "SFTTrainer", "DPOTrainer"])
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if name.endswith("Trainer")])
 def test_each_method_of_trls_is_called_or_refused(name):
     for method, _ in inspect.getmembers(getattr(trl, name), inspect.isfunction):
         if method in overrides.CALLED_METHODS or method.startswith("__"):

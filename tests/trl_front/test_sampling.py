@@ -117,8 +117,13 @@ def run(
         lengths = [len(ids) for ids in kwargs["completion_ids"]]
         return [length * len(calls) / sum(lengths) for length in lengths]
 
-    args = getattr(library, f"{kind}Config")(str(folder), **ARGUMENTS | dict(config))
-    trainer = getattr(library, f"{kind}Trainer")(model, [recorded, *rewards], args, **objects)
+    fields = ARGUMENTS | dict(config)
+    if kind == "Distillation":
+        del fields["num_generations"]
+    else:
+        objects["reward_funcs"] = [recorded, *rewards]
+    args = getattr(library, f"{kind}Config")(str(folder), **fields)
+    trainer = getattr(library, f"{kind}Trainer")(model, args=args, **objects)
     script = Script(trainer.processing_class, replies)
 
     def generate_for_trl(prompt_ids, *_, **__):
@@ -149,7 +154,10 @@ def run(
     logs = {}
     for entry in trainer.state.log_history:
         for name, value in entry.items():
-            if any(word in name for word in ("rewards/", "tools/", "logged")):
+            words = ["rewards/", "tools/", "logged"]
+            if kind == "Distillation":
+                words += ["loss", "entropy", "completions/", "num_tokens"]
+            if any(word in name for word in words):
                 logs[entry["step"], name] = value
     return script.prompts, calls, weights, logs
 
@@ -438,6 +446,40 @@ def test_environments(qwen, tmp_path, monkeypatch, has_data):
     assert saved.eos_token_id == [tiny.EOS, end_of_turn]
 
 
+class Unrewarded:
+    reset = Counter.reset
+    add = Counter.add
+    resets = 0
+
+
+DISTILLED_EPISODES = [
+    {"environment_factory": {"a": Counter, "b": Unrewarded}, "tools": [look_up]},
+    {"environment_factory": Unrewarded},
+    {"tools": [look_up]},
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objects", sweep(DISTILLED_EPISODES, 1))
+def test_distillation_with_tools_and_environments(qwen, tmp_path, monkeypatch, objects):
+    def replies(prompt):
+        if "<tool_response>" in prompt:
+            return ["Done."]
+        return [call("add", amount=len(prompt) % 3 + 1), call("look_up", kind="dict"), "No."]
+
+    def make_objects():
+        rows = [{"environment": name, "prompt": chat(name)} for name in "abab"]
+        data = datasets.Dataset.from_list(rows)
+        teacher = tiny.model("llama", 1, vocab_size=272, max_position_embeddings=4096)
+        config = {"max_completion_length": 200, "per_device_train_batch_size": 4, "max_steps": 1}
+        more = {"kind": "Distillation", "config": config, "teacher_model": teacher}
+        if "environment_factory" not in objects:
+            more["eval_dataset"] = data
+        return objects | more | {"train_dataset": data}
+
+    assert_same_as_trl(tmp_path, monkeypatch, qwen, replies, make_objects)
+
+
 class WithoutTools:
     def reset(self, **_):
         return "Go."
@@ -564,8 +606,9 @@ def test_an_evaluation_opens_no_more_environments_than_training(qwen, tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", sweep(["GRPO", "Distillation"], 1))
 @pytest.mark.parametrize(("kind", "column"), [("gemma3", "image"), ("idefics3", "images")])
-def test_images(tmp_path, monkeypatch, kind, column):
+def test_images(tmp_path, monkeypatch, kind, column, method):
     folder = tiny_vlm.save(kind, tmp_path / "model")
     images = [tiny_vlm.noise(16, 16, seed).convert("RGBA") for seed in range(3)]
     images[0].putalpha(100)
@@ -575,11 +618,19 @@ def test_images(tmp_path, monkeypatch, kind, column):
         rows = [{"prompt": chat(parts), "images": images[i : i + 2]} for i in range(2)]
 
     def make_objects():
-        return {
+        teacher, processor = tiny_vlm.load(folder)
+        objects = {
             "train_dataset": datasets.Dataset.from_list(rows),
-            "processing_class": tiny_vlm.load(folder)[1],
+            "processing_class": processor,
+            "kind": method,
             "config": {"max_steps": 1},
         }
+        if method == "Distillation":
+            torch.manual_seed(0)
+            tiny.perturb(teacher, 0.05)
+            objects["teacher_model"] = teacher
+            objects["config"]["per_device_train_batch_size"] = 2
+        return objects
 
     ours = run(front, tmp_path / "ours", monkeypatch, folder, REPLIES, **make_objects())
     theirs = run(trl, tmp_path / "theirs", monkeypatch, folder, REPLIES, **make_objects())

@@ -1,4 +1,4 @@
-"""What the four trainers share: the surface of transformers' `Trainer`, on top of ours."""
+"""What the trainers share: the surface of transformers' `Trainer`, on top of ours."""
 
 import dataclasses
 import logging

@@ -72,6 +72,8 @@ class ModelSource(NamedTuple):
         reference: A model that is the reference instead, as a folder, a name or an object.
         skips_reference: True if the data has all that the reference would compute.
         may_pad_images: True if a model that cannot pack can take the images in its plain forward.
+        teacher: A teacher that is a model of its own, as a folder, a name or an object.
+        evaluates_teacher: True if an evaluation without training needs that teacher too.
     """
 
     source: str | PreTrainedModel
@@ -87,6 +89,8 @@ class ModelSource(NamedTuple):
     reference: str | PreTrainedModel | None = None
     skips_reference: bool = False
     may_pad_images: bool = False
+    teacher: str | PreTrainedModel | None = None
+    evaluates_teacher: bool = False
 
     @property
     def is_object(self) -> bool:

@@ -256,6 +256,7 @@ def prepare_job(
     objects: UserObjects,
     cluster: Cluster | None = None,
     make_algorithm: AlgorithmFactory = Algorithm,
+    teacher: PreTrainedModel | None = None,
 ) -> Job:
     """Reads the model's config, its tokenizer and the data, and checks them against the config.
 
@@ -266,6 +267,7 @@ def prepare_job(
         objects: The user's data, rewards and workflows, which replace those of the config.
         cluster: For a dry run, the ranks and GPUs to plan for instead of the present ones.
         make_algorithm: Makes the algorithm from its settings.
+        teacher: If given, it replaces the model that `rl.algorithm.teacher` names.
     """
     cluster = cluster or Cluster(collectives.get_world_size())
     device = collectives.get_local_device()
@@ -292,12 +294,15 @@ def prepare_job(
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", DEFAULT_HIDDEN_SIZE)
     deepspeed, rank_error = _fit_to_ranks(config, cluster.ranks, device, hidden_size)
     is_4bit = job_checks.check_quantization(rl, deepspeed, model, model_config)
-    job_checks.check_quantized_teacher_and_critic(config, deepspeed)
+    job_checks.check_quantized_teacher_and_critic(config, deepspeed, teacher is not None)
     if is_vllm(engine_class):
         from deepspeed_rl.rollout.backends.vllm_settings import configure_vllm
 
         configure_vllm(rl)
-    limits = job_checks.check_teacher_and_critic(config, limits, tokenizer)
+    limits = job_checks.check_teacher_and_critic(config, limits, tokenizer, teacher is not None)
+    if teacher is not None:
+        language_model = job_checks.check_given_model(teacher, "teacher", model, deepspeed)
+        limits = job_checks.check_loaded_teacher(rl, language_model, limits)
     stored_identity = _read_stored_identity(rl)
     try:
         job_checks.check_lora(config, model, is_4bit)
@@ -360,6 +365,11 @@ def prepare_job(
     model_source = ModelSource(
         model, name, tokenizer, limits, device, image_reader, is_4bit, stop_ids
     )
+    if rl.algorithm.teacher_model:
+        model_source = model_source._replace(
+            teacher=teacher or config.model_path(rl.algorithm.teacher_model),
+            evaluates_teacher=algorithm.evaluates_teacher,
+        )
     if rl.algorithm.reference:
         model_source = model_source._replace(reference=config.model_path(rl.algorithm.reference))
     if supervised and supervised.has_reference_logprobs:

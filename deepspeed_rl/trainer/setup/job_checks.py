@@ -65,18 +65,46 @@ def check_quantization(
     raise InputError(f"{key}A model in 4 bits {problem}.")
 
 
-def _name_other_models(config: Config) -> dict[str, str | None]:
+def check_given_model(
+    given: PreTrainedModel, role: str, policy: str | PreTrainedModel, deepspeed: DeepSpeedSettings
+) -> PreTrainedModel:
+    """Checks a loaded reference or teacher, and returns its language model."""
+    if not isinstance(given, nn.Module):
+        raise InputError(
+            f"The {role} must be a loaded model; got {given!r:.80}. "
+            f"A model's name goes into rl.algorithm.{role}."
+        )
+    model = find_language_model(given)
+    if not isinstance(policy, str):
+        policy_weights = set(find_language_model(policy).parameters())
+        if not policy_weights.isdisjoint(model.parameters()):
+            advice = "Load it a second time"
+            if role == "reference":
+                advice = "Leave it out, and the policy as it starts is the reference"
+            raise InputError(
+                f"The {role} shares its weights with the policy, so training would change it. "
+                f"{advice}."
+            )
+    check_passed_format(model)
+    if get_format(model.config) and deepspeed.stage == 3:
+        raise InputError(f"A {role} in 4 bits cannot be sharded. Use ZeRO stage 2.")
+    return model
+
+
+def _name_other_models(config: Config, has_loaded_teacher: bool) -> dict[str, str | None]:
     algorithm = config.rl.algorithm
     return {
-        "teacher": algorithm.teacher_model,
+        "teacher": None if has_loaded_teacher else algorithm.teacher_model,
         "critic.model": algorithm.critic.model,
         "reference": algorithm.reference,
     }
 
 
-def check_quantized_teacher_and_critic(config: Config, deepspeed: DeepSpeedSettings) -> None:
+def check_quantized_teacher_and_critic(
+    config: Config, deepspeed: DeepSpeedSettings, has_loaded_teacher: bool
+) -> None:
     """Checks those that are stored in 4 bits."""
-    for key, name in _name_other_models(config).items():
+    for key, name in _name_other_models(config, has_loaded_teacher).items():
         if not name or get_format(load_config(config.model_path(name))) != FOUR_BITS:
             continue
         if deepspeed.stage == 3:
@@ -101,10 +129,13 @@ def check_tensor_parallel(rl: Settings, deepspeed: DeepSpeedSettings, world_size
 
 
 def check_teacher_and_critic(
-    config: Config, limits: ModelLimits, tokenizer: PreTrainedTokenizerBase
+    config: Config,
+    limits: ModelLimits,
+    tokenizer: PreTrainedTokenizerBase,
+    has_loaded_teacher: bool,
 ) -> ModelLimits:
     """Checks that they can read the policy's tokens. Returns `limits` with the shortest context."""
-    for key, name in _name_other_models(config).items():
+    for key, name in _name_other_models(config, has_loaded_teacher).items():
         if not name:
             continue
         path = config.model_path(name)
@@ -129,6 +160,23 @@ def check_teacher_and_critic(
             )
         limits = limits._replace(context=min(limits.context, other_limits.context))
     return limits
+
+
+def check_loaded_teacher(
+    rl: Settings, teacher: PreTrainedModel, limits: ModelLimits
+) -> ModelLimits:
+    """As `check_teacher_and_critic`, for a teacher that brings no tokenizer to compare with."""
+    if not rl.algorithm.teacher_model:
+        raise InputError(
+            "A loaded teacher has no effect unless rl.algorithm.teacher names a model."
+        )
+    other_limits = ModelLimits.from_config(teacher.config, None)
+    if other_limits.vocab_size != limits.vocab_size:
+        raise InputError(
+            f"The loaded teacher has another vocabulary than the policy: {other_limits.vocab_size} "
+            f"ids, and not {limits.vocab_size}. If only their padding differs, pass it by its name."
+        )
+    return limits._replace(context=min(limits.context, other_limits.context))
 
 
 def _find_token_difference(

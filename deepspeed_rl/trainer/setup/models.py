@@ -134,10 +134,8 @@ class Models:
         if rl.algorithm.advantage == "gae":
             self.critic = self._build_critic(model)
         self.teacher: ModelEngine | None = None
-        if rl.algorithm.teacher_model:
-            self.teacher = self._build_other_model(
-                config.model_path(rl.algorithm.teacher_model), "teacher"
-            )
+        if model_source.teacher is not None:
+            self.teacher = self._build_other_model(model_source.teacher, "teacher")
 
         if rl.lora and not progress.checkpoint:
             _check_adapter_can_be_replaced(model, is_resumed)
@@ -342,7 +340,7 @@ class Models:
     def _build_other_model(self, source: str | PreTrainedModel, role: str) -> ModelEngine:
         if not isinstance(source, str):
             borrowed = self._teardown.borrow(source, self._deepspeed.dtype, None, self._is_split)
-            if not self._is_split:
+            if role == "reference" and not self._is_split:
                 self._on_reference_move = functools.partial(borrowed.keep_training, self._run_id)
         model = self._load(source).model.requires_grad_(False)
         spec = verify_and_warn(model, self._model_source, f"the {role}")

@@ -72,6 +72,7 @@ MISSING_ATTRIBUTES = {
     "reward_weights": "reward_weights",
     "rollout_func": "max_tool_calling_iterations",
     "router_aux_loss_coef": "router_aux_loss_coef",
+    "teacher_models": "teacher_model_init_kwargs",
     "tools": "max_tool_calling_iterations",
 }
 # TRL and transformers read these fields in a trainer's constructor, and we at each run.

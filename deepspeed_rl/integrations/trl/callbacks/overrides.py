@@ -6,7 +6,7 @@ from transformers import Trainer
 
 from deepspeed_rl.errors import InputError
 
-# The methods that TRL's four trainers add to those of transformers'.
+# The methods that TRL's five trainers add to those of transformers'.
 TRL_METHODS = frozenset(
     {
         "_calculate_rewards",
@@ -14,6 +14,7 @@ TRL_METHODS = frozenset(
         "_generate",
         "_generate_and_score_completions",
         "_generate_single_turn",
+        "_get_last_hidden_state",
         "_get_per_token_logps_and_entropies",
         "_get_tool_suffix_ids",
         "_log_completion_extra",

@@ -1,4 +1,4 @@
-"""What the four configs share: transformers' `TrainingArguments`, with TRL's defaults."""
+"""What the configs share: transformers' `TrainingArguments`, with TRL's defaults."""
 
 import json
 import logging

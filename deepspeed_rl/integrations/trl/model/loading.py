@@ -43,7 +43,7 @@ DTYPE_NAMES = ("float32", "bfloat16", "float16")
 
 
 class ModelLoader:
-    """Loads the model of a name with `args.model_init_kwargs`.
+    """Loads the model of a name with `init_kwargs`, by default `args.model_init_kwargs`.
 
     Attributes:
         dtype: None for the type that the model was saved in.
@@ -56,12 +56,15 @@ class ModelLoader:
         args: BaseConfig,
         quantization_config: BitsAndBytesConfig | None = None,
         default_dtype: torch.dtype = torch.float32,
+        init_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self.name = name
         self._device = args.device
         self._seed = args.seed
         self._is_strict = args.get_rl_block().get("strict_load", True)
-        options = dict(getattr(args, "model_init_kwargs", None) or {})
+        if init_kwargs is None:
+            init_kwargs = getattr(args, "model_init_kwargs", None)
+        options = dict(init_kwargs or {})
         if quantization_config is not None:
             if options.get("quantization_config") is not None:
                 raise InputError(

@@ -1,1 +1,1 @@
-"""GRPO and RLOO: their configs, batches, advantages and losses."""
+"""GRPO, RLOO and distillation: their configs, batches, advantages and losses."""

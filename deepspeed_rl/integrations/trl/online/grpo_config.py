@@ -9,7 +9,7 @@ from deepspeed_rl.integrations.trl.configs.base_config import merge_sections
 from deepspeed_rl.integrations.trl.configs.fields import FieldGroups, option
 from deepspeed_rl.integrations.trl.configs.former_arguments import accept_former_arguments
 from deepspeed_rl.integrations.trl.configs.schedule import Schedule
-from deepspeed_rl.integrations.trl.online.online_config import OnlineConfig
+from deepspeed_rl.integrations.trl.online.group_config import GroupConfig
 from deepspeed_rl.integrations.trl.online.online_samples import STD_EPSILON
 
 # Maps `loss_type` to the nearest `rl.algorithm.average`. online_batches.py has the exact weights.
@@ -40,7 +40,7 @@ CISPO_MAX_RATIO = 5.0
 
 @accept_former_arguments("max_prompt_length")
 @dataclass
-class GRPOConfig(OnlineConfig):
+class GRPOConfig(GroupConfig):
     """Has the fields of TRL's config, and `rl` for our own settings."""
 
     field_groups: ClassVar[FieldGroups] = FieldGroups(

@@ -14,16 +14,16 @@ from transformers import (
 from deepspeed_rl.data.locate import Data
 from deepspeed_rl.errors import InputError
 from deepspeed_rl.integrations.trl.base_trainer import EvalData
+from deepspeed_rl.integrations.trl.online.group_trainer import GroupTrainer
 from deepspeed_rl.integrations.trl.online.grpo_algorithm import GRPOAlgorithm
 from deepspeed_rl.integrations.trl.online.grpo_config import GRPOConfig
-from deepspeed_rl.integrations.trl.online.online_trainer import OnlineTrainer
 from deepspeed_rl.integrations.trl.sampling.conventions import RewardFunc
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
 
-class GRPOTrainer(OnlineTrainer):
+class GRPOTrainer(GroupTrainer):
     """Takes the arguments of TRL's trainer, and refuses by name those that have no counterpart."""
 
     config_class = GRPOConfig

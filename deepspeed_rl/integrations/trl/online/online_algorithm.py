@@ -1,4 +1,4 @@
-"""What TRL's GRPO and RLOO do alike, as an `Algorithm` of our step."""
+"""What TRL's GRPO, RLOO and distillation do alike, as an `Algorithm` of our step."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +14,7 @@ from deepspeed_rl.config.settings import Settings
 from deepspeed_rl.distributed import collectives
 from deepspeed_rl.errors import warn_once
 from deepspeed_rl.integrations.trl.online import online_batches
+from deepspeed_rl.integrations.trl.online.group_config import GroupConfig
 from deepspeed_rl.integrations.trl.online.online_batches import Layout, SampleShuffler
 from deepspeed_rl.integrations.trl.online.online_config import OnlineConfig
 from deepspeed_rl.integrations.trl.online.online_samples import (
@@ -105,6 +106,11 @@ class OnlineAlgorithm(Algorithm):
         return super()._loss_needs_advantage or self.settings.loss.startswith(OWN_FUNCTION)
 
     @property
+    def _has_eval_loss(self) -> bool:
+        """False if the loss would need more models, or would call a function of the user's."""
+        return self._written_algorithm.keys().isdisjoint(("advantage", "loss", "teacher"))
+
+    @property
     def _loss_type(self) -> str:
         """The name of the average, among GRPO's `loss_type`s."""
         return "grpo"
@@ -167,7 +173,7 @@ class OnlineAlgorithm(Algorithm):
                 "The rows go on in the order of an uninterrupted run. TRL would go back to the "
                 "order of its first epoch."
             )
-        if args.sync_ref_model:
+        if isinstance(args, GroupConfig) and args.sync_ref_model:
             warn_once(
                 "A checkpoint does not hold the reference that sync_ref_model has moved. As in "
                 "TRL, the reference begins again as the first model."
@@ -339,10 +345,9 @@ class OnlineAlgorithm(Algorithm):
 
     def end_update(self, models: Models) -> None:
         args = self._args
-        if (
-            args.sync_ref_model
-            and models.policy.engine.global_steps % args.ref_model_sync_steps == 0
-        ):
+        if not isinstance(args, GroupConfig) or not args.sync_ref_model:
+            return
+        if models.policy.engine.global_steps % args.ref_model_sync_steps == 0:
             models.move_reference(args.ref_model_mixup_alpha)
 
     @torch.no_grad()
@@ -378,9 +383,7 @@ class OnlineAlgorithm(Algorithm):
                 penalty = losses.estimate_kl(logprobs, values["reference_logprobs"], settings)
                 self.subtract_kl(rollouts, penalty)
         metrics = self.compute_step_metrics(rollouts)
-        # The loss would need more models, or would call a function of the user's.
-        has_own_algorithm = {"advantage", "loss", "teacher"} & self._written_algorithm.keys()
-        if has_own_algorithm or (settings.kl_coef and not use_reference):
+        if not self._has_eval_loss or (settings.kl_coef and not use_reference):
             return metrics
         values["advantages"] = self.compute_advantages(rollouts, data.all_gather_rollouts)
         return metrics | self._evaluate_loss(policy, values, num_rows)
@@ -404,13 +407,18 @@ class OnlineAlgorithm(Algorithm):
         self.begin_update(0, micro_batches, policy)
         loss = torch.zeros((), device=self._data.device)
         for batch in micro_batches:
-            output = policy(batch.rows, self._data.device)
-            batch.values["old_logprobs"] = output.logprobs
-            loss += self.compute_loss(self.build_actions(batch, output), output, batch)
+            loss += self._evaluate_batch(policy, batch)
         dist.all_reduce(loss)
         metrics = self.compute_update_metrics({"loss": float(loss)})
         metrics[f"{PREFIX}loss"] = metrics.pop("loss")
         return metrics
+
+    def _evaluate_batch(self, policy: ModelEngine, batch: MicroBatch) -> Tensor:
+        return self._compute_held_out_loss(policy(batch.rows, self._data.device), batch)
+
+    def _compute_held_out_loss(self, output: PolicyOutput, batch: MicroBatch) -> Tensor:
+        batch.values["old_logprobs"] = output.logprobs
+        return self.compute_loss(self.build_actions(batch, output), output, batch)
 
 
 def _add_prefix(metrics: Metrics) -> Metrics:

@@ -7,12 +7,12 @@ from deepspeed_rl.integrations.trl.configs.base_config import merge_sections
 from deepspeed_rl.integrations.trl.configs.fields import FieldGroups, option
 from deepspeed_rl.integrations.trl.configs.former_arguments import accept_former_arguments
 from deepspeed_rl.integrations.trl.configs.schedule import Schedule
-from deepspeed_rl.integrations.trl.online.online_config import OnlineConfig
+from deepspeed_rl.integrations.trl.online.group_config import GroupConfig
 
 
 @accept_former_arguments("max_prompt_length")
 @dataclass
-class RLOOConfig(OnlineConfig):
+class RLOOConfig(GroupConfig):
     """Has the fields of TRL's config, and `rl` for our own settings."""
 
     field_groups: ClassVar[FieldGroups] = FieldGroups(

@@ -13,7 +13,7 @@ from transformers import (
 
 from deepspeed_rl.data.locate import Data
 from deepspeed_rl.integrations.trl.base_trainer import EvalData
-from deepspeed_rl.integrations.trl.online.online_trainer import OnlineTrainer
+from deepspeed_rl.integrations.trl.online.group_trainer import GroupTrainer
 from deepspeed_rl.integrations.trl.online.rloo_algorithm import RLOOAlgorithm
 from deepspeed_rl.integrations.trl.online.rloo_config import RLOOConfig
 from deepspeed_rl.integrations.trl.sampling.conventions import RewardFunc
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig
 
 
-class RLOOTrainer(OnlineTrainer):
+class RLOOTrainer(GroupTrainer):
     """Takes the arguments of TRL's trainer, and refuses by name those that have no counterpart."""
 
     config_class = RLOOConfig

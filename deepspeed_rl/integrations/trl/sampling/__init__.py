@@ -1,1 +1,1 @@
-"""The prompts, sampling, tools and rewards of GRPO and RLOO."""
+"""The prompts, sampling, tools and rewards of the online trainers."""

@@ -146,6 +146,7 @@ class TrlConventions:
         get_state: Returns the trainer's state.
         tools: The trainer's `tools`.
         environment_factory: The trainer's `environment_factory`.
+        needs_rewards: False if an episode may go without a reward.
 
     Attributes:
         rewards: The `reward` of our `Trainer`.
@@ -160,8 +161,10 @@ class TrlConventions:
         get_state: Callable[[], TrainerState],
         tools: Sequence[Callable[..., UserValue]] = (),
         environment_factory: UserValue = None,
+        needs_rewards: bool = True,
     ) -> None:
         self._args = args
+        self._needs_rewards = needs_rewards
         self._tools = tools
         self._environment_factory = environment_factory
         self._context = get_context_length(model_config)
@@ -177,14 +180,14 @@ class TrlConventions:
         self._data_settings = args.get_rl_block().get("data") or {}
         self._template_kwargs = dict(cast(dict, args.chat_template_kwargs or {}))
         self._template_kwargs |= self._data_settings.get("chat_template_args") or {}
-        # Of the two trainers, only GRPO has tools. It alone prepares messages and parses replies.
-        is_grpo = hasattr(args, "max_tool_calling_iterations")
+        # Only a trainer that takes tools prepares messages and parses replies, and RLOO takes none.
+        takes_tools = hasattr(args, "max_tool_calling_iterations")
         self._max_iterations = getattr(args, "max_tool_calling_iterations", None)
-        needs_parts = is_grpo and self._has_processor
+        needs_parts = takes_tools and self._has_processor
         self._encoder = ChatEncoder(processing_class, self._template_kwargs, needs_parts)
         tokenizer = self._encoder.tokenizer
         has_template = bool(getattr(tokenizer, "response_template", None))
-        self._parser = ReplyParser(tokenizer, is_grpo and has_template)
+        self._parser = ReplyParser(tokenizer, takes_tools and has_template)
         self._inputs = RewardInputs(args, self._parser, get_state)
 
     def build_rl_defaults(
@@ -294,7 +297,13 @@ class TrlConventions:
         limit = max(self._inputs.batch_size, self._inputs.eval_batch_size, group_size)
         plain_loop = TrlToolLoop(self._encoder, self._parser, 0, context.rl.timeout)
         return EnvironmentWorkflow(
-            loop, plain_loop, self._environment_factory, self._tools, settings, limit
+            loop,
+            plain_loop,
+            self._environment_factory,
+            self._tools,
+            settings,
+            limit,
+            self._needs_rewards,
         )
 
     def build_scorer(self, entry: RewardSettings, context: RewardContext) -> Scorer | None:

@@ -82,6 +82,7 @@ class EnvironmentWorkflow(Environment):
         settings: The `env` block of the config.
         max_eval_instances: The most instances that an evaluation uses at once. It must suffice
             for a group.
+        needs_rewards: False if an episode may go without a reward.
     """
 
     accepts_rewards = True
@@ -94,6 +95,7 @@ class EnvironmentWorkflow(Environment):
         tools: Sequence[ToolFunction],
         settings: EnvSettings,
         max_eval_instances: int,
+        needs_rewards: bool,
     ) -> None:
         factories = factory if isinstance(factory, Mapping) else {None: factory}
         if not all(map(callable, factories.values())):
@@ -105,6 +107,7 @@ class EnvironmentWorkflow(Environment):
             if hasattr(each, "state_dict") and not hasattr(each, "load_state_dict"):
                 warn_once(f"{each.__name__} has no load_state_dict, so its state is not saved.")
         self.settings = settings
+        self._needs_rewards = needs_rewards
         self._loop = loop
         self._plain_loop = plain_loop
         self._max_eval_instances = max_eval_instances
@@ -157,7 +160,7 @@ class EnvironmentWorkflow(Environment):
                         "calls it after reward_funcs, which shows if either changes the instance."
                     )
                 reward = await call(env.get_reward)
-            elif not task.reward:
+            elif self._needs_rewards and not task.reward:
                 raise ValueError(
                     f"{type(env).__name__} has no get_reward. Define it, or pass reward_funcs."
                 )

@@ -1,4 +1,4 @@
-"""What GRPO and RLOO sample: the fields for prompts and sampling."""
+"""The fields for prompts and sampling."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, cast
@@ -19,12 +19,10 @@ _IGNORED = "There is no vLLM here, so this is ignored."
 
 @dataclass
 class GenerationFields(BaseConfig):
-    """The fields of `GRPOConfig` and `RLOOConfig` that decide the prompts and the samples."""
+    """These decide the prompts and the samples, in every config whose trainer generates."""
 
     field_groups: ClassVar[FieldGroups] = FieldGroups(
         used=(
-            "num_generations",
-            "num_generations_eval",
             "max_completion_length",
             "temperature",
             "top_p",
@@ -32,7 +30,6 @@ class GenerationFields(BaseConfig):
             "min_p",
             "repetition_penalty",
             "chat_template_kwargs",
-            "reward_weights",
             "use_vllm",
             "vllm_max_model_length",
             "generation_kwargs",
@@ -53,25 +50,18 @@ class GenerationFields(BaseConfig):
             "vllm_gpu_memory_utilization",
             "vllm_tensor_parallel_size",
             "log_completions",
-            "log_multimodal",
             "num_completions_to_print",
             "log_unique_prompts",
-            "use_transformers_continuous_batching",
-            "transformers_continuous_batching_config",
-            "use_transformers_paged",
         ),
     )
     _VALID_DICT_FIELDS = [  # noqa: RUF012
         *BaseConfig._VALID_DICT_FIELDS,
         "model_init_kwargs",
-        "transformers_continuous_batching_config",
         "generation_kwargs",
         "chat_template_kwargs",
     ]
 
     remove_unused_columns: bool | None = option(False, "Hide the other columns from the rewards.")
-    num_generations: int = option(8, "The samples of each prompt.")
-    num_generations_eval: int | None = option(None, "The same, in an evaluation.")
     max_completion_length: int | None = option(512, "The most tokens of a completion.")
     temperature: float = option(1.0, "The logits are divided by this.")
     top_p: float = option(1.0, "Sample from the likeliest tokens with this much probability.")
@@ -80,13 +70,9 @@ class GenerationFields(BaseConfig):
     generation_kwargs: dict | str | None = option(None, "Further settings of sampling.")
     chat_template_kwargs: dict | str | None = option(None, "Arguments of the chat template.")
     repetition_penalty: float = option(1.0, "Above 1, repeated tokens become less likely.")
-    reward_weights: list[float] | None = option(None, "A weight for each reward function.")
 
     ds3_gather_for_generation: bool = option(True, "Ignored: the weights are always gathered.")
     cache_implementation: str | None = option(None, "Ignored: the engine has its own cache.")
-    use_transformers_continuous_batching: bool = option(False, "Ignored: batching is continuous.")
-    transformers_continuous_batching_config: dict | str | None = option(None, "Ignored.")
-    use_transformers_paged: bool = option(False, "Ignored.")
     use_vllm: bool = option(False, "Our own engine samples either way.")
     vllm_structured_outputs_regex: str | None = option(None, "Not supported.")
     vllm_mode: str = option("colocate", _IGNORED)
@@ -102,7 +88,6 @@ class GenerationFields(BaseConfig):
     vllm_tensor_parallel_size: int = option(1, _IGNORED)
 
     log_completions: bool = option(False, "Ignored: samples.jsonl has the completions.")
-    log_multimodal: bool = option(True, "Ignored.")
     num_completions_to_print: int | None = option(None, "Ignored.")
     log_unique_prompts: bool = option(False, "Ignored.")
 
@@ -143,12 +128,10 @@ class GenerationFields(BaseConfig):
             "chat_template_args": self.chat_template_kwargs,
             "max_prompt_tokens": read_former_argument(self, "max_prompt_length"),
         }
-        eval_samples = self.num_generations_eval or self.num_generations
         return {
             "reward_workers": 0,
-            "sampling": sampling | {"n_samples_per_prompt": self.num_generations},
+            "sampling": sampling,
             "data": {key: value for key, value in data.items() if value is not None},
-            "eval": {"sampling": {"n_samples_per_prompt": eval_samples}},
         }
 
     def _announce_vllm_differences(self, sampling: dict[str, Any]) -> None:

@@ -1,10 +1,10 @@
-"""The part of `GRPOTrainer` and `RLOOTrainer` that concerns prompts, tools and rewards."""
+"""The part of an online trainer that concerns prompts, tools and rewards."""
 
 import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.utils.data import IterableDataset
 from transformers import GenerationConfig
@@ -31,6 +31,7 @@ class SamplingTrainer(BaseTrainer):
     """
 
     args: OnlineConfig
+    needs_rewards: ClassVar[bool] = True
 
     def _init_sampling(
         self,
@@ -40,7 +41,7 @@ class SamplingTrainer(BaseTrainer):
         environment_factory: UserValue = None,
     ) -> None:
         self._reward_funcs = RewardFuncs(reward_funcs, reward_processing_classes, self.args)
-        if not self._reward_funcs and not environment_factory:
+        if self.needs_rewards and not self._reward_funcs and not environment_factory:
             raise InputError("Pass reward_funcs, or to GRPOTrainer an environment_factory.")
         self.reward_func_names = self._reward_funcs.names
         self._tools = list(tools or ())
@@ -79,6 +80,7 @@ class SamplingTrainer(BaseTrainer):
             lambda: self.state,
             self._tools,
             self._environment_factory,
+            self.needs_rewards,
         )
 
     def _build_rl_defaults(self) -> dict[str, Any]:

@@ -1,0 +1,110 @@
+"""Checks the `teacher_model` of `DistillationTrainer`, and loads it if a run cannot by its name."""
+
+import os
+from collections.abc import Mapping
+from typing import cast
+
+from torch import nn
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
+
+from deepspeed_rl.errors import InputError, warn_once
+from deepspeed_rl.integrations.trl.model.loading import ModelLoader, ProcessingClass, get_tokenizer
+from deepspeed_rl.integrations.trl.online.distillation_config import DistillationConfig
+from deepspeed_rl.model.inference_model import find_language_model
+
+
+class HeldTeacher:
+    """A teacher that stays a name is loaded by each run, and sharded as it loads under ZeRO-3.
+
+    Attributes:
+        name: The value of `rl.algorithm.teacher`.
+        loaded: The model that replaces that name in a run, if any.
+    """
+
+    def __init__(
+        self,
+        given: object,
+        args: DistillationConfig,
+        student_config: PreTrainedConfig,
+        processing_class: ProcessingClass,
+    ) -> None:
+        self.loaded: PreTrainedModel | None = None
+        if isinstance(given, str | os.PathLike):
+            options = {"revision": args.teacher_model_revision, "dtype": "auto"}
+            options |= cast(dict, args.teacher_model_init_kwargs or {})
+            self._loader = ModelLoader(os.fspath(given), args, init_kwargs=options)
+            config = self._loader.load_config()
+        elif isinstance(given, nn.Module):
+            if args.teacher_model_init_kwargs is not None:
+                raise InputError(
+                    "teacher_model_init_kwargs has no effect on a loaded teacher_model. Remove it."
+                )
+            self.loaded = cast(PreTrainedModel, given)
+            config = find_language_model(given).config
+            self._loader = ModelLoader(config.name_or_path, args, init_kwargs={})
+        elif isinstance(given, Mapping):
+            raise InputError(
+                "teacher_model is a dict, and a run here has one teacher. Pass one name or model."
+            )
+        else:
+            raise InputError(
+                f"teacher_model must be a model or its name; got {given!r:.80}. As in TRL, the "
+                "trainer does not read the config's teacher_model_name_or_path."
+            )
+        name = self._loader.name
+        # A folder may have the name of one of that setting's own values.
+        self.name = os.path.abspath(name) if os.path.isdir(name) else name or "teacher_model"
+
+        _check_vocab_size(name, config, student_config)
+        has_all_tokens = self._compare_tokens(get_tokenizer(processing_class).get_vocab())
+        if self._loader.options or not has_all_tokens:
+            self.get()
+
+    def get(self) -> PreTrainedModel:
+        if self.loaded is None:
+            self.loaded = self._loader.load()
+        return self.loaded
+
+    def _compare_tokens(self, student_ids: dict[str, int]) -> bool:
+        """Returns True if the teacher's tokenizer has them all. A script may have added some."""
+        name = self._loader.name
+        teacher_ids = self._read_token_ids()
+        if not teacher_ids:
+            warn_once(
+                f"teacher_model {name!r} has no tokenizer, so only the size of its vocabulary is "
+                "compared with the student's."
+            )
+        taken_ids = set(teacher_ids.values())
+        for token, token_id in sorted(student_ids.items()):
+            is_new = token not in teacher_ids and token_id not in taken_ids
+            if not is_new and teacher_ids.get(token) != token_id:
+                raise InputError(
+                    f"teacher_model {name!r} has another vocabulary than the student: its id "
+                    f"{token_id} is not {token!r}. Choose a model with the same tokenizer."
+                )
+        return student_ids.keys() <= teacher_ids.keys()
+
+    def _read_token_ids(self) -> dict[str, int]:
+        loader = self._loader
+        if not loader.name:
+            return {}
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                loader.name, trust_remote_code=loader.trusts_code, **loader.location
+            )
+        except (OSError, ValueError, TypeError):
+            return {}
+        # If the files are missing, transformers makes a tokenizer that has only the special tokens.
+        return tokenizer.get_vocab() if len(tokenizer) > len(tokenizer.added_tokens_decoder) else {}
+
+
+def _check_vocab_size(
+    name: str, config: PreTrainedConfig, student_config: PreTrainedConfig
+) -> None:
+    size = config.get_text_config().vocab_size
+    student_size = student_config.get_text_config().vocab_size
+    if size != student_size:
+        raise InputError(
+            f"teacher_model {name!r} has another vocabulary than the student: its vocab_size is "
+            f"{size}, and not {student_size}. Choose a model with the same vocab_size."
+        )
