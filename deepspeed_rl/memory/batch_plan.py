@@ -255,8 +255,9 @@ class BatchPlan:
         if not step.has_known_lengths:
             return BatchSize(tokens, tokens, min(tokens, step.sequences), micro_batches=2)
         is_one_batch = step.tokens <= budget and not self._holdings.deepspeed.micro_batch_size
-        # A teacher's contexts count against the budget too.
-        is_one_batch &= not self._context_tokens
+        if self._context_tokens:
+            # A teacher's contexts count against the budget too.
+            is_one_batch &= step.sequences * (step.sequence_tokens + self._context_tokens) <= budget
         tokens = min(tokens, step.tokens)
         actions = min(tokens, step.sequences * step.new_tokens)
         replies = min(step.sequences, tokens // step.fewest_new_tokens)
