@@ -27,6 +27,7 @@ class CachePlan:
         self._holdings = holdings
         self._rl = holdings.rl
         self._given = holdings.rl.rollout
+        self._mask_width = holdings.rl.sampling_mask_width if holdings.trains else None
         self.demands = [self._share_of_this_rank(demand) for demand in demands]
         self._longest = max(demands, key=lambda demand: demand.sequence_tokens)
         self.decoding = self.plan_decoding(holdings.tensor_parallel)
@@ -60,8 +61,8 @@ class CachePlan:
         size = self.decoding.graph_bytes(rows, self._given)
         if self._rl.sampling.repetition_penalty != 1:
             size += self.decoding.penalty_bytes(rows)
-        if self._rl.sampling_mask_width:
-            size += self.decoding.sampling_mask_bytes(rows, self._rl.sampling_mask_width)
+        if self._mask_width:
+            size += self.decoding.sampling_mask_bytes(rows, self._mask_width)
         return size
 
     @property
@@ -77,9 +78,8 @@ class CachePlan:
     def configure_rollout(self, model: ModelSpec) -> RolloutConfig:
         """Returns the engine's settings, with a bound on the cache if its default is too large."""
         tensor_parallel = self._holdings.tensor_parallel
-        mask_width = self._rl.sampling_mask_width
         config = replace(
-            self._given, tensor_parallel=tensor_parallel, sampling_mask_width=mask_width
+            self._given, tensor_parallel=tensor_parallel, sampling_mask_width=self._mask_width
         )
         if not self._rl.memory_limit_gb and self._cache_bytes == self._usual_cache_bytes:
             return config
@@ -144,10 +144,10 @@ class CachePlan:
         weights = "whole weights" if tensor_parallel == 1 else f"1/{tensor_parallel} weights"
         states = int(STATE_SLOTS_PER_ROW * cache.rows * decoding.state_bytes)
         masks = 0
-        if self._holdings.trains and self._rl.sampling_mask_width:
+        if self._mask_width:
             step = self.demands[0]
             tokens = step.sequences * step.new_tokens * (1 + self._rl.max_staleness)
-            masks = decoding.stored_mask_bytes(tokens, self._rl.sampling_mask_width)
+            masks = decoding.stored_mask_bytes(tokens, self._mask_width)
         return [
             ("sampling masks", masks, "in the host's memory, at most, for each turn"),
             (weights, decoding.gathered, "while decoding"),
