@@ -9,8 +9,8 @@ ids are those that were banned. `dropped` has the bits of an fp32 value: minus t
 probability, or NaN if that is unknown.
 
 Only an entry's first value is negative, so entries are found without a loop, and two runs can be
-joined. An entry names its token and that token's position, so it is never applied to another after
-a workflow has edited the sequence.
+joined. An entry names its token and that token's position, which shows whether a workflow has
+edited the sequence since.
 """
 
 from typing import NamedTuple
@@ -78,7 +78,11 @@ class MaskEntries(NamedTuple):
 
 
 def decode_masks(data: bytes, tokens: np.ndarray, action_mask: np.ndarray) -> MaskEntries:
-    """Returns the entries that belong to the actions of this sequence, in their order."""
+    """Returns the entries that belong to the actions of this sequence, in their order.
+
+    If any token is not where it was sampled, there are none. The rest may have moved too, and then
+    those that still match do so by chance, as within a run of equal tokens.
+    """
     words = np.frombuffer(data, np.int32, count=len(data) // 4)
     starts = np.flatnonzero(words < 0)
     lengths = np.diff(starts, append=len(words))
@@ -86,7 +90,8 @@ def decode_masks(data: bytes, tokens: np.ndarray, action_mask: np.ndarray) -> Ma
     is_used = (lengths >= HEADER_SIZE) & (positions < len(tokens))
     is_used[1:] &= positions[1:] > np.maximum.accumulate(positions)[:-1]
     used = positions[is_used]
-    is_used[is_used] = action_mask[used] & (tokens[used] == words[starts[is_used] + TOKEN])
+    is_unedited = np.array_equal(tokens[used], words[starts[is_used] + TOKEN])
+    is_used[is_used] = action_mask[used] & is_unedited
 
     starts = starts[is_used]
     counts = lengths[is_used] - HEADER_SIZE

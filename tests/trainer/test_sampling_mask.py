@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import math
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from marks import on_gpu
 from runs import crash, make_resumable_config, run_two_turns
 
-from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
+from deepspeed_rl import Callback, RolloutConfig, SamplingConfig, Trainer, build_rollout
 from deepspeed_rl.kernels.masked_logprobs import NO_FILTERS, TokenSets
 from deepspeed_rl.model.policy import Row
 from deepspeed_rl.rollout.backends.hf import HFRollout
@@ -214,11 +215,42 @@ def test_each_token_keeps_the_set_of_the_weights_that_sampled_it():
         expected.append(plain_grpo.find_kept(logits, sampling, range(6)).nonzero()[:, 1].tolist())
     assert entries.ids.tolist() == expected[0][:9] + expected[1][9:] != expected[1]
 
-    # A workflow has replaced the first action, left the second out, and cut off the last.
-    tokens[2] += 1
-    edited = decode_masks(masks, tokens[:-1], np.arange(7) != 3)
+    # A workflow has left the first two actions out, and cut off the last.
+    edited = decode_masks(masks, tokens[:-1], np.arange(7) > 3)
     assert edited.positions.tolist() == [4, 5, 6]
     assert edited.ids.tolist() == entries.ids[6:15].tolist()
+
+
+def test_tokens_that_a_workflow_has_moved_get_no_other_tokens_set(config):
+    async def drop_hint(task, model):
+        await model.generate([5, *task.prompt_ids])
+        (experience,) = model.experiences(0.0)
+        return dataclasses.replace(
+            experience, tokens=experience.tokens[1:], action_mask=experience.action_mask[1:]
+        )
+
+    class CountRepeats(Callback):
+        repeats = 0
+
+        def on_rollout(self, state, experiences):
+            self.repeats = sum((np.diff(each.generated_ids) == 0).sum() for each in experiences)
+
+    rl = config["rl"]
+    del rl["reward"]
+    rl |= {"steps": 1, "max_logprob_gap": 99}
+    rl["sampling"] |= {"top_k": 20, "temperature": 1.5, "eos_token_ids": []}
+    counter = CountRepeats()
+    (metrics,) = Trainer(config, workflow=drop_hint, callbacks=[counter]).train()
+    # A repeated token now lies where its twin was sampled.
+    assert counter.repeats
+    assert metrics["sampling_mask/inexact"] == 1
+
+
+def test_a_job_that_only_evaluates_records_nothing(config, monkeypatch):
+    monkeypatch.delattr("deepspeed_rl.kernels.sampling_mask.sample_with_mask")
+    config["rl"]["sampling"]["top_p"] = 0.8
+    config["rl"]["data"]["eval"] = config["rl"]["data"]["train"]
+    assert "eval/reward" in Trainer(config).evaluate()
 
 
 @pytest.mark.slow
