@@ -169,6 +169,15 @@ def outcome(config):
     }
 
 
+def outcome_without_work(config):
+    """Leaves out the engine's counts, which depend on timing if extra groups decode."""
+    result = outcome(config)
+    result["metrics"] = [
+        {k: v for k, v in row.items() if not k.startswith("rollout/")} for row in result["metrics"]
+    ]
+    return result
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

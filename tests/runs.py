@@ -1,6 +1,7 @@
 """Configs and helpers for runs that are stopped, resumed and compared."""
 
 import copy
+import shutil
 
 import pytest
 import tiny
@@ -77,6 +78,26 @@ def crash(config, step, **objects):
     """Trains until a crash in this step."""
     with pytest.raises(ZeroDivisionError):
         Trainer(config, callbacks=[Crash(step)], **objects).train()
+
+
+class CopyFolder(Callback):
+    """Copies a run's folder after the update of one step."""
+
+    def __init__(self, step, folder, target):
+        self.step = step
+        self.folder = folder
+        self.target = target
+
+    def on_step(self, state):
+        if state.step == self.step:
+            shutil.copytree(self.folder, self.target)
+
+
+def train_and_copy(config, step):
+    """Trains to the end. Returns the metrics, and the config of a copy that `crash` would leave."""
+    stopped = in_second_folder(config)
+    copier = CopyFolder(step, config["rl"]["output_dir"], stopped["rl"]["output_dir"])
+    return Trainer(config, callbacks=[copier]).train(), stopped
 
 
 async def run_two_turns(task, model):

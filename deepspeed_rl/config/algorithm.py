@@ -182,7 +182,8 @@ class AlgorithmSettings:
         None,
         "If true, dynamic sampling starts more groups than a step needs, and aborts those that "
         "are left over. If false, it replaces groups in waves. Null means true on a GPU where "
-        "that is faster by estimate, unless the user's rollout code has a state.",
+        "that is faster by estimate or a curriculum or sampler chooses the rows, unless the user's "
+        "rollout code has a state.",
     )
     overlong_penalty: float = setting(
         0.0, "A response of `max_new_tokens` tokens loses this much reward.", ge=0, le=MAX_VALUE

@@ -28,14 +28,29 @@ def dynamic(oversampling, **keys):
     return {"dynamic_sampling": True, "oversampling": oversampling, **keys}
 
 
-@pytest.fixture
-def single_turn(project, tmp_path):
+def make_single_turn_config(project, folder):
     """Three of the seven rows have signal."""
-    (tmp_path / "reward.py").write_text(REWARD)
-    reward = f"{tmp_path}/reward.py:odd_rows"
+    (folder / "reward.py").write_text(REWARD)
     return runs.make_resumable_config(
-        project, tmp_path / "run", 0, 4, reward=reward, algorithm=dynamic(True)
+        project,
+        folder / "run",
+        stage=0,
+        steps=2,
+        reward=f"{folder}/reward.py:odd_rows",
+        algorithm=dynamic(True),
+        checkpoint={"every": 1},
+        sampling={"max_new_tokens": 5, "n_samples_per_prompt": 4},
     )
+
+
+@pytest.fixture(scope="module")
+def in_waves(project, tmp_path_factory):
+    """A finished run's config and metrics, and the config of a copy that lacks the last step."""
+    config = make_single_turn_config(project, tmp_path_factory.mktemp("waves"))
+    # A CPU samples in waves by default.
+    config["rl"]["algorithm"] = dynamic(None)
+    history, stopped = runs.train_and_copy(config, 2)
+    return config, history, stopped
 
 
 @pytest.fixture
@@ -79,14 +94,6 @@ def read_samples(config):
     return [{key: value for key, value in row.items() if key != "advantage"} for row in rows]
 
 
-def drop_counts_of_work(outcome):
-    """The extra groups decode while a reward runs, so these counts depend on timing."""
-    for row in outcome["metrics"]:
-        for key in [key for key in row if key.startswith("rollout/")]:
-            del row[key]
-    return outcome
-
-
 @pytest.mark.parametrize(("needed", "share"), [(32, 0.5), (8, 0.25), (128, 0.8), (16, 0.1)])
 def test_one_wave_is_enough_in_about_five_steps_of_six(needed, share):
     count = count_groups_to_start(needed, share, filter_budget=10**4)
@@ -111,45 +118,44 @@ def test_the_count_follows_the_recent_share_within_the_budget():
 
 
 @pytest.mark.slow
-def test_it_trains_as_waves_do_and_resumes_bit_for_bit(single_turn):
-    whole = runs.in_second_folder(single_turn)
-    history = Trainer(whole).train()
-    assert sum(row["tasks/aborted"] for row in history) > 0
-
-    runs.crash(single_turn, 3)
-    Trainer(single_turn).train()
-    outcomes = [drop_counts_of_work(ranks.outcome(each)) for each in (single_turn, whole)]
-    assert outcomes[0] == outcomes[1]
-
-    # A CPU samples in waves by default, and a run may change that when it resumes.
-    waves = runs.in_second_folder(whole, algorithm=dynamic(None))
-    runs.crash(waves, 3)
-    # Only two groups fit at once.
-    rollout = {"kv_cache_tokens": 100, "max_batch_size": 8}
-    waves_history = Trainer(
-        runs.with_rl_keys(waves, algorithm=dynamic(True), rollout=rollout)
-    ).train()
-    assert ["tasks/aborted" in row for row in waves_history] == [False, False, True, True]
-    assert read_samples(waves) == read_samples(whole)
-    for row, waves_row in zip(history[:2], waves_history, strict=False):
+def test_it_trains_as_waves_do_and_resumes_bit_for_bit(project, tmp_path, in_waves):
+    waves, waves_history, _ = in_waves
+    whole = make_single_turn_config(project, tmp_path)
+    history, stopped = runs.train_and_copy(whole, 2)
+    assert history[0]["tasks/aborted"] > 0
+    assert read_samples(whole) == read_samples(waves)
+    for row, waves_row in zip(history, waves_history, strict=True):
         assert row["rollout/decode_steps"] < waves_row["rollout/decode_steps"]
         for key in "loss", "grad_norm", "reward/mean", "tasks/filtered":
             assert row[key] == pytest.approx(waves_row[key], abs=1e-5)
 
+    Trainer(stopped).train()
+    assert ranks.outcome_without_work(stopped) == ranks.outcome_without_work(whole)
+
 
 @pytest.mark.slow
-def test_two_ranks_train_on_the_same_groups(single_turn):
-    single_turn["rl"]["steps"] = 2
-    two_ranks = runs.in_second_folder(single_turn, rollout={"tensor_parallel": 2})
-    two_ranks["zero_optimization"]["stage"] = 3
-    ranks.train(2, two_ranks)
-    Trainer(runs.with_rl_keys(single_turn, algorithm=dynamic(False))).train()
-    assert read_samples(two_ranks) == read_samples(single_turn)
+def test_a_resumed_run_may_turn_it_on(in_waves):
+    waves, _, stopped = in_waves
+    # Only two groups fit at once.
+    rollout = {"kv_cache_tokens": 100, "max_batch_size": 8}
+    history = Trainer(runs.with_rl_keys(stopped, algorithm=dynamic(True), rollout=rollout)).train()
+    assert ["tasks/aborted" in row for row in history] == [False, True]
+    assert read_samples(stopped) == read_samples(waves)
+
+
+@pytest.mark.slow
+def test_two_ranks_train_on_the_same_groups(project, tmp_path, in_waves):
+    config = make_single_turn_config(project, tmp_path)
+    config["rl"] |= {"rollout": {"tensor_parallel": 2}, "checkpoint": {"keep": 0}}
+    config["zero_optimization"]["stage"] = 3
+    ranks.train(2, config)
+    assert read_samples(config) == read_samples(in_waves[0])
 
 
 @pytest.mark.gpu
-def test_a_gpu_oversamples_by_default(single_turn):
-    single_turn["rl"] |= {"steps": 2, "prompts_per_step": 2, "algorithm": dynamic(None)}
+def test_a_gpu_oversamples_by_default(project, tmp_path):
+    single_turn = make_single_turn_config(project, tmp_path)
+    single_turn["rl"] |= {"prompts_per_step": 2, "algorithm": dynamic(None)}
     single_turn["rl"]["compile"] = False
     single_turn["rl"]["rollout"]["compile"] = False
     waves = runs.in_second_folder(single_turn, algorithm=dynamic(False))
@@ -283,6 +289,8 @@ def test_the_device_and_the_shapes_decide(config, tmp_path, tokenizer):
     assert "504 samples in 6 waves" in describe(False)
     # With room for one group, extra ones only make the queue longer.
     assert "in 6 waves" in describe(None, rollout={"max_batch_size": 8})
+    # A curriculum's rows must not depend on the room, which grows with the number of ranks.
+    assert "with oversampling" in describe(None, rollout={"max_batch_size": 8}, curriculum=True)
 
 
 def test_the_key_is_refused_where_nothing_is_filtered(config):

@@ -50,7 +50,7 @@ def build_batch_source(
 
         oversampler = build_oversampler(job, plan, worker.runner)
     sampled_tasks = None
-    if plan and (rl.curriculum or job.sampler is not None):
+    if plan and job.chooses_rows:
         from deepspeed_rl.curriculum.task_stream import SampledTaskStream
 
         sampled_tasks = SampledTaskStream(rl, job.sources, job.sampler)

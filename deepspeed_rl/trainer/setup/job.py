@@ -89,6 +89,11 @@ class Job:
     teacher_context: "TeacherContext | None" = None
 
     @property
+    def chooses_rows(self) -> bool:
+        """True with the curriculum, or a user's sampler."""
+        return bool(self.config.rl.curriculum) or self.sampler is not None
+
+    @property
     def evaluates(self) -> bool:
         """True if there is held-out data."""
         return any(source.evaluates for source in self.sources)

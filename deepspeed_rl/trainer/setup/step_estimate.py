@@ -75,7 +75,7 @@ def describe_step_time(job: Job, plan: MemoryPlan) -> str:
 
 
 def should_oversample(job: Job, plan: MemoryPlan) -> bool:
-    """True if `rl.algorithm.oversampling` is on, or is null and shortens the rollout."""
+    """True if `rl.algorithm.oversampling` is on, or is null and suits the run."""
     algorithm = job.config.rl.algorithm
     if not algorithm.dynamic_sampling:
         return False
@@ -84,6 +84,9 @@ def should_oversample(job: Job, plan: MemoryPlan) -> bool:
     # On a CPU, a decode step costs in proportion to its rows.
     if not plan.holdings.on_gpu or is_scripted(job.engine_class):
         return False
+    # Extra groups change a sampler's choices, and the estimate depends on the number of ranks.
+    if job.chooses_rows:
+        return True
     rates = get_published_rates(_choose_card(job), job.deepspeed.dtype)
     in_waves = StepEstimate(job, plan, rates).phases[0]
     at_once = StepEstimate(job, plan, rates, oversamples=True).phases[0]

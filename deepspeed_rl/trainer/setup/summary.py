@@ -67,7 +67,7 @@ def describe_job(job: Job, num_examples: int) -> str:
         f"ZeRO stage {job.deepspeed.stage}, on {hardware}"
     ]
     lines.append(f"method:   {_describe_algorithm(job)}")
-    if job.config.rl.curriculum or job.sampler is not None:
+    if job.chooses_rows:
         lines.append(f"sampler:  {_describe_sampler(job)}")
     for name in job.config.origin.passed:
         key = _REPLACED_KEYS[name]
