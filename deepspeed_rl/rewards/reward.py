@@ -108,6 +108,11 @@ class Reward:
         labels = [label] if label else [name for name, weight in self.weights.items() if weight]
         return bool(labels) and all(self.scorers[name].compares_samples for name in labels)
 
+    @property
+    def rank_weights(self) -> dict[str, float]:
+        """The weights of the terms of the sum that in training are only ranks."""
+        return {name: each for name, each in self.weights.items() if each and self.is_rank(name)}
+
     async def score_group(
         self, task: Task, episodes: Sequence[list[Experience]], step: int
     ) -> None:

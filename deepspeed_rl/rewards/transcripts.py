@@ -53,7 +53,8 @@ def build_transcripts(
     rests = []
     for prompt, turns in zip(prompts, transcripts, strict=True):
         own_prompt = prompt.removeprefix(shared)
-        opening = [TranscriptTurn(_ENVIRONMENT, own_prompt)] if own_prompt else []
+        # A workflow may have left out the turns whose replies this prompt holds.
+        opening = [TranscriptTurn(_NEW_PROMPT, own_prompt)] if own_prompt else []
         rests.append((*opening, *turns[1:]))
     is_tasks_own = all(each.episode[0].prompt_ids == task.prompt_ids for each in samples)
     return None if is_tasks_own else shared, rests

@@ -1,5 +1,6 @@
 """An algorithm's settings, with the advantage function and the loss function that they name."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -115,7 +116,9 @@ class Algorithm:
             from deepspeed_rl.trainer.gdpo import has_decoupled_signal
 
             return has_decoupled_signal(group, self.settings.std_epsilon)
-        return len({episode_reward(episode) for episode in group.episodes} - {None}) > 1
+        rewards = [each for each in map(episode_reward, group.episodes) if each is not None]
+        # Sums such as 0.1 + 0.2 and 0.3 differ only by rounding.
+        return bool(rewards) and not math.isclose(min(rewards), max(rewards), rel_tol=1e-12)
 
     def begin_step(self, groups: Mapping[int, Group], data: StepData) -> Rollouts:
         """Returns the rewards of this rank's groups, as the advantage function reads them."""

@@ -29,6 +29,8 @@ from deepspeed_rl.workflows.sources import Source
 _KEY = "rl.algorithm.teacher_context"
 _ANSWER: ColumnPath = ("answer",)
 _SILENT_REWARDS = ("length_penalty", "repetition_penalty", "reward_model", "ranking_judge")
+# A sum may fall short of `success_reward` by this much through rounding alone.
+_ROUNDING = 1e-9
 _NO_CONTEXT = "no_context"
 _TOO_LONG = "too_long"
 
@@ -146,11 +148,16 @@ class TeacherContext:
 
     def _find_successful_reply(self, group: Group, episode: list[Experience]) -> str | None:
         """A sample is never shown itself, since the teacher would only copy it."""
+        source_reward = self._sources[group.source].reward
+        rank_weights = source_reward.rank_weights if source_reward else {}
         for other in group.episodes:
             reward = episode_reward(other)
             if other is episode or other[-1].failure or reward is None:
                 continue
-            if reward >= self._success_reward:
+            # Even a group of wrong replies has a winner, so a rank is no part of a success.
+            for label, weight in rank_weights.items():
+                reward -= weight * (other[-1].scores.get(label) or 0)
+            if reward >= self._success_reward - _ROUNDING:
                 sample = Sample.from_episode(group.task, other, step=0)
                 return decode_full_reply(sample, self._vocabulary)
         return None
@@ -230,6 +237,10 @@ def _find_grading_problem(source: Source, path: ColumnPath) -> str | None:
         return None
     if not source.reward:
         return f"{source.title} has no reward. Set {source.config_key}.reward."
+    if path[0] == SIBLING_FIELD and source.reward.is_rank():
+        return (
+            f"the reward of {source.title} only ranks replies. Add one that says which are right."
+        )
     label = format_path(path[1:])
     if label and label not in source.reward.weights:
         return f"{source.title} has no reward {label!r}. {suggest(label, source.reward.weights)}"

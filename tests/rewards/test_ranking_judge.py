@@ -311,6 +311,23 @@ def test_a_reply_that_a_template_repeats_is_not_the_environments(
         )
 
 
+def test_a_first_prompt_may_quote_the_model_and_a_grader_is_told_the_headings(server, scripted):
+    async def revise(task, model):
+        draft = await model.generate("Draft it.\n")
+        await model.generate(f"Revise it.\n{draft.text}")
+        return model.experiences()[-1:]
+
+    numbers = iter(range(4))
+    runner = scripted(lambda prompt: "ok" if "Revise" in prompt else f"I pass {next(numbers)}.")
+    for is_eval in False, True:
+        runner.run_task(Task(workflow=revise, reward=server.reward, is_eval=is_eval), 2)
+    ranking, grading, _ = server.messages
+    assert ranking.count("I pass") == 2
+    assert "[environment" not in ranking
+    code = re.search(r"\[model (\w+)\]", grading)[1]
+    assert f"headings have the code {code}" in grading
+
+
 def test_the_judge_sees_the_tools_and_their_results(server, scripted):
     def shine(times: int) -> str:
         """Makes stars.
@@ -356,10 +373,28 @@ def test_a_run_trains_on_ranks_and_evaluates_on_grades(config, chat_model, serve
 
 
 @pytest.mark.slow
+def test_a_rank_beside_another_reward_marks_no_success(config, chat_model, server):
+    def right(answer, completions, **_):
+        return [float(each == text) for each, text in zip(answer, completions, strict=True)]
+
+    algorithm = {"teacher": "self", "teacher_weight": 1, "teacher_context": "{successful_reply}"}
+    # The judge's last choice is right in the first group, and no reply is in the second.
+    rows = [{"prompt": "a", "answer": "*"}, {"prompt": "b", "answer": "?"}]
+    rl = {"model": chat_model, "algorithm": algorithm, "reward_workers": 0, "prompts_per_step": 2}
+    replies = ["*", "**", "***", "****"]
+    run = train_on_replies(config, [server.reward, right], rows, replies, **rl)
+    assert sum(sample["scores"]["right"] for sample in run.samples) == 1
+    assert run.history[-1]["teacher/no_context"] == 5 / 8
+    with pytest.raises(InputError, match="only ranks"):
+        train_on_replies(config, [server.reward], rows, replies, **rl)
+
+
+@pytest.mark.slow
 def test_a_run_resumes_with_the_same_orders_and_takes_no_rank_for_progress(config, server):
     server.respond = lambda text: (200, json.dumps({"ranking": [*read_responses(text)]}), "stop")
-    config["rl"] |= {"steps": 2, "reward": [server.reward], "checkpoint": {"every": 1}}
-    config["rl"]["curriculum"] = True
+    rewards = [server.reward, "repetition_penalty"]
+    config["rl"] |= {"steps": 2, "reward": rewards, "checkpoint": {"every": 1}, "curriculum": True}
+    config["rl"]["eval"] = {"pass_on": "ranking_judge"}
     Trainer(config).train()
     rates = tiny.read_lines(Path(config["rl"]["output_dir"], "pass_rates.jsonl"))
     assert {row["pass_rate"] for row in rates} == {None}

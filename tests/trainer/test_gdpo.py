@@ -96,6 +96,13 @@ def test_what_the_epsilon_leaves_of_rewards_that_cancel_is_no_signal():
     assert has_decoupled_signal(make_group([1, 1e-3], [(2, 0), (2, 1)]), 1e-4)
 
 
+def test_sums_that_differ_by_rounding_are_no_signal_without_gdpo_either(config):
+    algorithm = Trainer(config)._job.algorithm
+    assert not algorithm.has_signal(make_group([0.1, 0.2, 0.3], [(1, 1, 0), (0, 0, 1)]))
+    assert not algorithm.has_signal(make_group([1], [(None,), (None,)]))
+    assert algorithm.has_signal(make_group([1, 1e-9], [(1, 1), (1, 0), (None, None)]))
+
+
 def test_a_timeouts_score_counts_in_the_reward_that_timed_out():
     group = make_group([2], [(1,), (0,), (NAN,)], timeout_score=-1)
     assert standardize(group) == pytest.approx([2, 0, -2])

@@ -115,9 +115,9 @@ class Job:
     def _choose_best_metric(self) -> str:
         """Returns the metric that marks the best checkpoint, unless the config names one."""
         if not self.evaluates:
-            # Ranks have the same mean in every step, so then no checkpoint is the best.
-            are_ranks = all(source.reward and source.reward.is_rank() for source in self.sources)
-            return "" if are_ranks else "reward/mean"
+            # Ranks have the same mean in every step, so a penalty beside them would decide alone.
+            has_ranks = any(source.reward and source.reward.rank_weights for source in self.sources)
+            return "" if has_ranks else "reward/mean"
         if not any(source.eval_sets for source in self.sources):
             return "eval/loss"
         names = self.config.rl.eval.pass_on_names
