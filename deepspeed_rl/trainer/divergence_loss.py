@@ -27,6 +27,12 @@ class DivergenceLoss:
         has_other_terms = settings.kl_coef or settings.entropy_coef
         self._is_only_loss = settings.advantage == "teacher" and not has_other_terms
 
+    @property
+    def is_teacher_padded(self) -> bool:
+        """True if the teacher cannot pack, and so shares no prompt between rows."""
+        with self._use_teacher() as teacher:
+            return not teacher.spec.can_pack
+
     def forward(
         self,
         policy: ModelEngine,
@@ -35,6 +41,7 @@ class DivergenceLoss:
         expert_loads: Sequence[Tensor] | None = None,
     ) -> StudentOutput:
         """Runs both models on a micro-batch. All ranks call it."""
+        # A batch without samples has only the dummy row.
         rows = [sample.teacher_row or sample.row for sample in batch.samples] or batch.rows
         with torch.no_grad(), self._use_teacher() as teacher:
             teacher_rows = [self._adapt_row(row, teacher) for row in rows]

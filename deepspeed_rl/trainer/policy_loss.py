@@ -105,6 +105,7 @@ class PolicyLoss:
             replays_experts=True,
             reader="both" if self._divergence else "policy",
             sampling_masks=self._masks.sets if self._masks else None,
+            is_padded=bool(self._divergence and self._divergence.is_teacher_padded),
         )
 
     @torch.no_grad()

@@ -214,6 +214,7 @@ class StepData:
         replays_experts: bool = False,
         reader: Literal["policy", "teacher", "both"] = "policy",
         sampling_masks: "Sequence[TokenSets] | None" = None,
+        is_padded: bool = False,
     ) -> list[MicroBatch]:
         """Packs all ranks' sequences into micro-batches, and returns this rank's share of those.
 
@@ -228,6 +229,7 @@ class StepData:
             reader: For "teacher", `teacher_rows` replace the sequences. For "both", they travel
                 beside them.
             sampling_masks: If given, each sequence's row carries its own.
+            is_padded: If True, the micro-batches fit with padding too, even if the model packs.
         """
         indices = self._find_sequences_with(action_mask)
         if needs_current:
@@ -254,7 +256,7 @@ class StepData:
             samples.append(
                 TrainSample(row, group_index, rank, start, table[start:end], teacher_row)
             )
-        return dispatch(samples, list(values), self._limits, is_padded=not spec.can_pack)
+        return dispatch(samples, list(values), self._limits, is_padded or not spec.can_pack)
 
     def _find_sequences_with(self, action_mask: Tensor) -> list[int]:
         """Returns the indices of the sequences that have at least one of these actions."""
