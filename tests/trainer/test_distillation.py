@@ -3,17 +3,20 @@
 import json
 from pathlib import Path
 
+import architectures
 import plain_grpo
 import plain_rl
 import pytest
 import ranks
 import runs
 import tiny
+import tiny_vlm
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.errors import InputError
+from deepspeed_rl.model import policy
 from deepspeed_rl.model.distillation import Distillation
 from deepspeed_rl.model.policy import Row
 
@@ -125,6 +128,25 @@ def test_a_teacher_with_fewer_ids_beside_a_kl_and_an_entropy_term(project, tmp_p
     plain_rl.assert_run_matches(config)
     rows = tiny.read_lines(tmp_path / "samples.jsonl")
     assert any(token_id >= 30 for row in rows for token_id in row["completion_ids"][:-1])
+
+
+@pytest.mark.slow
+def test_a_teacher_that_pads_keeps_to_the_token_budget(project, tmp_path, monkeypatch):
+    teacher = architectures.save("bloom", {}, tmp_path / "teacher")
+    config = make_config(project, tmp_path / "run", PURE, teacher)
+    config["rl"] |= {"steps": 1, "micro_batch_tokens": 28}
+    config["rl"]["sampling"]["max_new_tokens"] = 2
+    sizes = []
+    compute_logits = policy.compute_plain_logits
+
+    def spy(model, input_ids):
+        sizes.append(input_ids.numel())
+        return compute_logits(model, input_ids)
+
+    monkeypatch.setattr(policy, "compute_plain_logits", spy)
+    Trainer(config).train()
+    assert max(sizes) <= 28
+    plain_rl.assert_run_matches(config)
 
 
 @pytest.mark.gpu
@@ -239,3 +261,35 @@ def test_a_teacher_that_lacks_ids_is_refused(config, chat_model, teachers):
         Trainer(runs.with_rl_keys(config, algorithm=algorithm))
     with pytest.raises(InputError, match=r"rl\.algorithm\.teacher: .* another vocabulary"):
         Trainer(runs.with_rl_keys(config, algorithm=PURE | {"teacher": chat_model}))
+
+
+def test_a_teacher_that_can_write_a_further_token_is_refused(config, tmp_path):
+    folder = str(tmp_path / "teacher")
+    tiny.model("llama").save_pretrained(folder)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<filler>"})
+    tokenizer.save_pretrained(folder)
+    config["rl"]["algorithm"] = PURE | {"teacher": folder}
+    Trainer(config)
+
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save_pretrained(folder)
+    for loaded in None, plain_grpo.load(folder):
+        with pytest.raises(InputError, match=r"teacher' has another .* 31 is not '<think>'"):
+            Trainer(config, teacher=loaded)
+    as_reference = {"teacher": "reference", "reference": folder, "teacher_context": "a"}
+    with pytest.raises(InputError, match=r"rl\.algorithm\.reference: .* is not '<think>'"):
+        Trainer(runs.with_rl_keys(config, algorithm=PURE | as_reference))
+    # The policy's own samples have no such token.
+    Trainer(runs.with_rl_keys(config, algorithm={"name": "distill", "teacher": folder}))
+
+
+def test_a_teacher_without_a_tower_is_refused_for_images(config, tmp_path):
+    student = tiny_vlm.save(tiny_vlm.KINDS[0], tmp_path / "vlm")
+    tokenizer = AutoTokenizer.from_pretrained(student)
+    teacher = tmp_path / "text"
+    tiny.model("llama", vocab_size=len(tokenizer)).config.save_pretrained(teacher)
+    tokenizer.save_pretrained(teacher)
+    config["rl"] |= {"model": student, "data": {}, "algorithm": PURE | {"teacher": str(teacher)}}
+    with pytest.raises(InputError, match=r"rl\.algorithm\.teacher: .*text' takes only text"):
+        Trainer(config, data=[{"prompt": "How many?", "image": tiny_vlm.noise(56, 56)}])

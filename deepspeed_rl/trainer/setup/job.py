@@ -307,7 +307,7 @@ def prepare_job(
     limits = job_checks.check_teacher_and_critic(config, limits, tokenizer, teacher is not None)
     if teacher is not None:
         language_model = job_checks.check_given_model(teacher, "teacher", model, deepspeed)
-        limits = job_checks.check_loaded_teacher(rl, language_model, limits)
+        limits = job_checks.check_loaded_teacher(rl, language_model, limits, tokenizer)
     stored_identity = _read_stored_identity(rl)
     try:
         job_checks.check_lora(config, model, is_4bit)
@@ -363,6 +363,8 @@ def prepare_job(
 
     # Only the data has shown whether the run has images.
     image_reader = images.get_reader_if_used() if images else None
+    if image_reader:
+        job_checks.check_image_support(config, teacher)
     stop_ids = supervised.stop_ids if supervised else ()
     if objects.conventions:
         # The other trainer's saved model stops where its samples did.

@@ -13,7 +13,7 @@ from deepspeed_rl.config.reading import Config
 from deepspeed_rl.config.settings import EvalSettings, Settings
 from deepspeed_rl.errors import InputError, suggest, warn_once
 from deepspeed_rl.model.inference_model import find_language_model
-from deepspeed_rl.model.io.loading import has_adapter, load_config, load_tokenizer
+from deepspeed_rl.model.io.loading import has_adapter, has_vision_tower, load_config, load_tokenizer
 from deepspeed_rl.model.io.quantized_formats import (
     FOUR_BITS,
     check_passed_format,
@@ -135,14 +135,17 @@ def check_teacher_and_critic(
     has_loaded_teacher: bool,
 ) -> ModelLimits:
     """Checks that they can read the policy's tokens. Returns `limits` with the shortest context."""
+    algorithm = config.rl.algorithm
+    teacher_key = "reference" if algorithm.teacher == "reference" else "teacher"
     for key, name in _name_other_models(config, has_loaded_teacher).items():
         if not name:
             continue
         path = config.model_path(name)
         other_limits = ModelLimits.from_config(load_config(path), None)
-        difference = _find_token_difference(tokenizer, load_tokenizer(path))
+        other_tokenizer = load_tokenizer(path)
+        difference = _find_token_difference(tokenizer, other_tokenizer)
         needed_ids = limits.vocab_size
-        if key == "teacher" and config.rl.algorithm.divergence is not None:
+        if key == "teacher" and algorithm.divergence is not None:
             # The divergence leaves out the padding of the larger head.
             needed_ids = min(needed_ids, len(tokenizer))
         if not difference and other_limits.vocab_size < needed_ids:
@@ -158,14 +161,16 @@ def check_teacher_and_critic(
                 f"rl.algorithm.{key}: {path!r} has another vocabulary than the policy: "
                 f"{difference}. Choose a model with the same tokenizer."
             )
+        if key == teacher_key and algorithm.divergence is not None:
+            _check_teachers_tokens(f"rl.algorithm.{key}: {path!r}", other_tokenizer, tokenizer)
         limits = limits._replace(context=min(limits.context, other_limits.context))
     return limits
 
 
 def check_loaded_teacher(
-    rl: Settings, teacher: PreTrainedModel, limits: ModelLimits
+    rl: Settings, teacher: PreTrainedModel, limits: ModelLimits, tokenizer: PreTrainedTokenizerBase
 ) -> ModelLimits:
-    """As `check_teacher_and_critic`, for a teacher that brings no tokenizer to compare with."""
+    """As `check_teacher_and_critic`, for a teacher whose tokenizer may not be found."""
     if not rl.algorithm.teacher_model:
         raise InputError(
             "A loaded teacher has no effect unless rl.algorithm.teacher names a model."
@@ -176,7 +181,46 @@ def check_loaded_teacher(
             f"The loaded teacher has another vocabulary than the policy: {other_limits.vocab_size} "
             f"ids, and not {limits.vocab_size}. If only their padding differs, pass it by its name."
         )
+    name = teacher.config.name_or_path
+    try:
+        teacher_tokenizer = load_tokenizer(name)
+    except InputError:
+        warn_once("The loaded teacher's tokenizer was not found, so its tokens are not compared.")
+    else:
+        _check_teachers_tokens(f"The loaded teacher {name!r}", teacher_tokenizer, tokenizer)
     return limits._replace(context=min(limits.context, other_limits.context))
+
+
+def _check_teachers_tokens(
+    title: str, teacher: PreTrainedTokenizerBase, policy: PreTrainedTokenizerBase
+) -> None:
+    """A divergence would teach the policy to write ids that its own tokenizer cannot decode."""
+    never_written = {teacher.pad_token, teacher.unk_token} - {teacher.eos_token}
+    lacking = teacher.get_vocab().items() - policy.get_vocab().items()
+    for token, token_id in sorted(lacking):
+        if token not in never_written:
+            raise InputError(
+                f"{title} has another vocabulary than the policy, in whose tokenizer the id "
+                f"{token_id} is not {token!r}. Choose a model with the same tokenizer. If the "
+                "teacher's only has more tokens, you can save it in the policy's folder."
+            )
+
+
+def check_image_support(config: Config, loaded_teacher: PreTrainedModel | None) -> None:
+    """In a run with images, checks that the teacher, the critic and the reference take them."""
+    model_configs = {
+        key: load_config(config.model_path(name))
+        for key, name in _name_other_models(config, loaded_teacher is not None).items()
+        if name
+    }
+    if loaded_teacher is not None:
+        model_configs["teacher"] = find_language_model(loaded_teacher).config
+    for key, model_config in model_configs.items():
+        if not has_vision_tower(model_config):
+            raise InputError(
+                f"rl.algorithm.{key}: {model_config.name_or_path!r} takes only text, and this run "
+                "has images. Choose a vision-language model with the policy's processor."
+            )
 
 
 def _find_token_difference(
