@@ -1,5 +1,6 @@
 """The curriculum, users' samplers and pass_rates.jsonl."""
 
+import csv
 import json
 import re
 from collections import Counter, defaultdict
@@ -21,7 +22,7 @@ from deepspeed_rl.errors import InputError
 from deepspeed_rl.seeds import derive_seed
 from deepspeed_rl.types import Experience, Group, Status
 
-FILTER, SAMPLER = re.findall(
+FILTER, CSV_FILTER, SAMPLER = re.findall(
     r"```python\n(.*?)```", (tiny.ROOT / "docs/curriculum.md").read_text(), re.S
 )
 USER_CODE = f"""
@@ -191,6 +192,27 @@ def test_pass_rates_are_the_rewards_own_and_index_the_users_files(
     assert kept == [ROWS[1], too_long, ROWS[2]]
 
 
+def test_the_documented_filters_keep_files_of_one_name_apart_and_read_whole_csv_rows(
+    config, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "more").mkdir()
+    write_rows(tmp_path / "more/train.jsonl", ROWS[2:])
+    Path("train.csv").write_text(
+        'prompt,kind,note\n6=,easy,"a\nb"\n,,\n7=,hard,"c\n\nd"\n8=,easy,e\n'
+    )
+    data = {"train": ["train.jsonl", "more/train.jsonl", "train.csv"]}
+    config["rl"] |= {"data": data, "curriculum": True, "output_dir": "runs/default"}
+    stream = open_stream(config)
+    finish_batch(stream, [stream.draw() for _ in range(13)])
+    Path("runs/default").mkdir(parents=True)
+    stream.write_pass_rates()
+    exec(FILTER + CSV_FILTER, {})
+    assert tiny.read_lines("harder.jsonl") == [row for row in ROWS if row["kind"] != "easy"]
+    with open("harder.csv", newline="") as file:
+        assert list(csv.reader(file))[1:] == [["", "", ""], ["7=", "hard", "c\n\nd"]]
+
+
 def choose_variant(config, name):
     sampler = config["rl"]["reward"].replace("by_kind", "RetryHard")
     dynamic = {"dynamic_sampling": True, "max_sampling_tries": 2, "oversampling": True}
@@ -210,14 +232,13 @@ def test_a_resumed_run_equals_an_unbroken_one(config, name):
     if "stale" in name:
         config["optimizer"]["params"]["lr"] = 0
     config["rl"] |= {"steps": 7, "checkpoint": {"every": 4}}
-    whole = runs.in_second_folder(config)
-    history = Trainer(whole).train()
-    runs.crash(config, 5)
+    whole = config
+    history, config = runs.train_and_copy(whole, 5)
     Trainer(config).train()
     assert read_pass_rates(config) == read_pass_rates(whole)
     assert read_replies(config) == read_replies(whole)
     if "stale" not in name:
-        assert ranks.outcome(config) == ranks.outcome(whole)
+        assert ranks.outcome_without_work(config) == ranks.outcome_without_work(whole)
     if "curriculum" in name:
         assert sum(row["tasks/skipped"] for row in history[4:]) > 0
     else:
