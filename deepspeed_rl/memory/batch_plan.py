@@ -113,6 +113,11 @@ class BatchPlan:
         _, in_teacher = self._size_pass_with_context()
         return max(self._held + in_teacher, *map(self._find_peak, batches)) + self._whole_gradients
 
+    @property
+    def divergence_bytes(self) -> int:
+        """What an evaluation's micro-batch holds while it is compared with the teacher."""
+        return self._updates[0].count_divergence_pass(self._max_batch_tokens)
+
     def allow_for_fallbacks(self, is_packed: bool, is_teacher_packed: bool = True) -> None:
         """Plans a GPU's update again after the self-test, since fallbacks take more memory.
 

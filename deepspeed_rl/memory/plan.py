@@ -58,6 +58,11 @@ class MemoryPlan:
         self.batches = BatchPlan(
             self.holdings, graph_bytes, work.step, context, all_gather, usual_budget
         )
+        # An update's plan covers the evaluations during training.
+        self._divergence_bytes = 0
+        has_divergence = config.rl.algorithm.divergence is not None
+        if not work.trains and model_source.evaluates_teacher and has_divergence:
+            self._divergence_bytes = graph_bytes + self.batches.divergence_bytes
 
     @property
     def peak(self) -> int:
@@ -89,6 +94,9 @@ class MemoryPlan:
             self.cache.check()
         if holdings.trains:
             self.batches.check(PEAK_MARGIN)
+        if self._divergence_bytes:
+            size = holdings.total + self._divergence_bytes
+            holdings.require("Both models and their divergence", size, ADVICE["loading"])
 
     def __str__(self) -> str:
         holdings = self.holdings
@@ -97,6 +105,7 @@ class MemoryPlan:
             rows += self.batches.list_sizes()
         if self.cache:
             rows += self.cache.list_sizes()
+        rows.append(("divergence", self._divergence_bytes, "while evaluating"))
         rows.append(("offloaded", holdings.offloaded, "in the host's memory"))
         rows.append(("passed model", holdings.host_copy, "a copy in the host's memory"))
         if holdings.on_gpu:
@@ -121,4 +130,6 @@ class MemoryPlan:
             peaks["decoding"] = self.cache.peak
         if self.holdings.trains:
             peaks["training"] = self.batches.peak
+        if self._divergence_bytes:
+            peaks["evaluating"] = self.holdings.total + self._divergence_bytes
         return peaks

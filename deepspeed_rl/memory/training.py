@@ -160,6 +160,14 @@ class UpdateMemory:
         backward = max(at_head, in_layers, at_reduction) + optimizer.gathered_layers
         return max(backward, in_teacher, optimizer.step_bytes + resident_bucket)
 
+    def count_divergence_pass(self, tokens: int) -> int:
+        """Returns the peak in a micro-batch of both models, without gradients."""
+        assert self._teacher
+        kept = tokens * self._teacher.kept_token_bytes + self._teacher.gathered_head
+        in_layer = tokens * self._working_bytes + self.mixer_bytes(tokens)
+        in_policy = kept + max(in_layer, self.head_bytes(tokens)) + self.optimizer.gathered_layers
+        return max(in_policy, self._teacher.pass_bytes(tokens, self._has_delta_kernels))
+
     def count_teacher_pass(self, teacher: "TeacherMemory", tokens: int, micro_batches: int) -> int:
         """Returns the peak in a teacher's pass before the last of an update's micro-batches."""
         optimizer = self.optimizer

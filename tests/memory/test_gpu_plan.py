@@ -1,5 +1,7 @@
 """The plan for a GPU, against values worked out by hand and peaks from benchmarks/empty_gpu."""
 
+import dataclasses
+
 import pytest
 import tiny
 import torch
@@ -10,6 +12,7 @@ from deepspeed_rl.kernels import fallbacks
 from deepspeed_rl.memory.demand import Demand
 from deepspeed_rl.memory.holdings import GIB, Cluster
 from deepspeed_rl.memory.shapes import find_shapes
+from deepspeed_rl.memory.training import GPU_CHUNK
 from deepspeed_rl.memory.usage import OutOfMemory
 from deepspeed_rl.trainer.setup.job import prepare_job
 from deepspeed_rl.workflows.sources import UserObjects
@@ -107,6 +110,25 @@ def test_the_peak_of_distillation_is_a_little_above_the_allocators(plan_for, tmp
     token_bytes = plan.batches.token_bytes
     plan.batches.allow_for_fallbacks(is_packed=True, is_teacher_packed=False)
     assert plan.batches.token_bytes > token_bytes + 2 * 152064
+
+
+def test_an_evaluation_with_a_teacher_plans_the_divergence(tmp_path, tokenizer):
+    AutoConfig.for_model(**QWEN_1_5B).save_pretrained(tmp_path)
+    rl = {"model": str(tmp_path), "output_dir": str(tmp_path / "run")}
+    config = {"optimizer": {"type": "AdamW"}, "bf16": {"enabled": True}, "rl": rl}
+    config = read_config(config, save_teacher(tmp_path / "7b", tokenizer))
+    objects = UserObjects(data=[{"prompt": "1"}])
+    job = prepare_job(config, None, tokenizer, objects, Cluster(1, 79))
+    source = job.model_source._replace(evaluates_teacher=True)
+    plan = dataclasses.replace(job, model_source=source).plan_memory(trains=False)
+    # One chunk has logits of 2 bytes or more, and each token has the teacher's state.
+    least = GPU_CHUNK * 151936 * 2 + plan.batches.token_budget * 3584 * 2
+    assert least < plan.peak - plan.holdings.total
+    assert "while evaluating" in str(plan)
+    plan.check()
+    plan.holdings.available = plan.holdings.total + least
+    with pytest.raises(OutOfMemory, match="Both models and their divergence"):
+        plan.check()
 
 
 def test_a_teacher_that_is_stored_in_4_bits_is_planned_so(plan_for, tmp_path, tokenizer):

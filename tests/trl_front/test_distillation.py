@@ -1,14 +1,18 @@
 """`DistillationTrainer` against TRL's, on the same samples. test_sampling.py has its tools."""
 
 import copy
+import shutil
 
+import datasets
 import plain_grpo
 import pytest
 import ranks
 import tiny
 import torch
 from pairs import cover_pairs, sweep
+from transformers import TrainerCallback
 
+from deepspeed_rl import Trainer
 from deepspeed_rl import trl as front
 from deepspeed_rl.errors import InputError
 
@@ -53,7 +57,7 @@ def build(models, folder, **case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", sweep(cover_pairs(FIELDS), in_suite=2))
+@pytest.mark.parametrize("case", sweep(cover_pairs(FIELDS), in_suite=1))
 def test_it_logs_and_trains_as_trl_does(models, tmp_path, case):
     online_runs.compare_with_trl("Distillation", models, tmp_path, case)
 
@@ -126,7 +130,16 @@ def test_a_teacher_that_cannot_be_used_is_refused_by_name(models, tmp_path):
     for teacher in plain_grpo.load(tmp_path / "other"), tmp_path / "other":
         with pytest.raises(InputError, match=r"teacher_model '.*other' has another vocabulary"):
             construct(teacher)
+    rl = {"output_dir": str(tmp_path / "run"), "algorithm": {"name": "distill", "teacher": "any"}}
+    with pytest.raises(InputError, match=r"teacher '.*other' has another vocabulary"):
+        Trainer(
+            {"optimizer": {"type": "AdamW"}, "rl": rl | {"model": str(models / "model")}},
+            data=online_runs.ROWS,
+            teacher=plain_grpo.load(tmp_path / "other"),
+        )
     name = str(models / "teacher")
+    with pytest.raises(InputError, match=r"teacher_model .* is an adapter"):
+        construct(models / "adapter")
     with pytest.raises(InputError, match="teacher_model is a dict"):
         construct({"math": name})
     with pytest.raises(InputError, match="does not read the config's teacher_model_name_or_path"):
@@ -163,3 +176,46 @@ def test_a_teacher_stays_a_name_unless_a_run_could_not_load_it(models, tmp_path,
     tiny.model().save_pretrained(tmp_path / "bare")
     assert find_loaded(tmp_path / "bare")
     assert "bare' has no tokenizer" in caplog.text
+    # `save_model` would make the student its own teacher.
+    shutil.copytree(name, tmp_path / "out", dirs_exist_ok=True)
+    assert find_loaded(tmp_path / "out")
+
+
+def test_the_teachers_precision_and_context_are_announced(models, tmp_path, caplog):
+    for dtype, bf16 in ("float32", True), ("bfloat16", True), ("float32", False):
+        trainer = build(models, tmp_path, bf16=bf16, teacher_model_init_kwargs={"dtype": dtype})
+        trainer._build_config(None)
+    assert "The teacher" not in caplog.text
+    options = {"torch_dtype": "bfloat16", "max_position_embeddings": 12}
+    trainer = build(models, tmp_path, teacher_model_init_kwargs=options)
+    trainer._build_config(None)
+    assert "TRL would keep its weights in torch.bfloat16" in caplog.text
+    assert "The teacher's context of 12 tokens" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_callback_is_told_that_it_has_another_copy_of_the_teacher(models, tmp_path, caplog):
+    class ChangesTeacher(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.teacher_models[None].lm_head.weight.data.zero_()
+
+    trainer = build(models, tmp_path, max_steps=1, max_completion_length=2)
+    trainer.add_callback(ChangesTeacher())
+    trainer.train()
+    assert "own copy of the teacher" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_row_keeps_teacher_id_among_the_used_columns(models, tmp_path):
+    seen = []
+
+    class Environment:
+        def reset(self, **row):
+            seen.append(set(row))
+
+    rows = datasets.Dataset.from_list([{"prompt": "1=", "teacher_id": "a", "answer": "1"}])
+    fields = {"max_steps": 1, "max_completion_length": 2, "bf16": False, "use_cpu": True}
+    args = front.DistillationConfig(tmp_path, remove_unused_columns=True, **fields)
+    names = str(models / "model"), str(models / "teacher")
+    front.DistillationTrainer(*names, args, rows, rows, environment_factory=Environment).evaluate()
+    assert seen == [{"prompt", "teacher_id"}]

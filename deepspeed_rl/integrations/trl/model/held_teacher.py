@@ -2,15 +2,23 @@
 
 import os
 from collections.abc import Mapping
-from typing import cast
+from pathlib import Path
+from typing import Any, cast
 
+import torch
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from deepspeed_rl.errors import InputError, warn_once
-from deepspeed_rl.integrations.trl.model.loading import ModelLoader, ProcessingClass, get_tokenizer
+from deepspeed_rl.integrations.trl.model.loading import (
+    ModelLoader,
+    ProcessingClass,
+    get_tokenizer,
+    is_adapter_folder,
+)
 from deepspeed_rl.integrations.trl.online.distillation_config import DistillationConfig
 from deepspeed_rl.model.inference_model import find_language_model
+from deepspeed_rl.model.limits import get_context_length
 
 
 class HeldTeacher:
@@ -19,6 +27,7 @@ class HeldTeacher:
     Attributes:
         name: The value of `rl.algorithm.teacher`.
         loaded: The model that replaces that name in a run, if any.
+        context: The most tokens that the teacher takes.
     """
 
     def __init__(
@@ -30,8 +39,15 @@ class HeldTeacher:
     ) -> None:
         self.loaded: PreTrainedModel | None = None
         if isinstance(given, str | os.PathLike):
-            options = {"revision": args.teacher_model_revision, "dtype": "auto"}
+            if is_adapter_folder(Path(given)):
+                raise InputError(
+                    f"teacher_model {os.fspath(given)!r} is an adapter. Load it with "
+                    "PeftModel.from_pretrained, and pass that."
+                )
+            options: dict[str, Any] = {"revision": args.teacher_model_revision}
             options |= cast(dict, args.teacher_model_init_kwargs or {})
+            # Unlike for the student, TRL has no default that would override the old name.
+            options["dtype"] = options.get("dtype") or options.get("torch_dtype")
             self._loader = ModelLoader(os.fspath(given), args, init_kwargs=options)
             config = self._loader.load_config()
         elif isinstance(given, nn.Module):
@@ -56,14 +72,30 @@ class HeldTeacher:
         self.name = os.path.abspath(name) if os.path.isdir(name) else name or "teacher_model"
 
         _check_vocab_size(name, config, student_config)
+        self._saved_dtype = config.dtype
         has_all_tokens = self._compare_tokens(get_tokenizer(processing_class).get_vocab())
-        if self._loader.options or not has_all_tokens:
-            self.get()
+        # The trainer moves or overwrites the files there.
+        is_in_output_dir = Path(name).resolve().is_relative_to(Path(str(args.output_dir)).resolve())
+        if self._loader.options or not has_all_tokens or (os.path.isdir(name) and is_in_output_dir):
+            # The arguments of `from_pretrained` may have changed the config.
+            config = find_language_model(self.get()).config
+        self.context = get_context_length(config)
 
     def get(self) -> PreTrainedModel:
         if self.loaded is None:
             self.loaded = self._loader.load()
         return self.loaded
+
+    def announce_precision(self, dtype: torch.dtype) -> None:
+        """`dtype` is the run's. Under mixed precision, TRL casts a teacher in fp32 too."""
+        own = self._loader.dtype or self._saved_dtype
+        if self.loaded is not None:
+            own = find_language_model(self.loaded).dtype
+        if own in (torch.bfloat16, torch.float16) and own != dtype:
+            warn_once(
+                f"The teacher runs in the student's precision, {dtype}, which bf16 and fp16 "
+                f"choose. TRL would keep its weights in {own}."
+            )
 
     def _compare_tokens(self, student_ids: dict[str, int]) -> bool:
         """Returns True if the teacher's tokenizer has them all. A script may have added some."""

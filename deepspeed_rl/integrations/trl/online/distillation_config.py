@@ -29,6 +29,7 @@ class DistillationConfig(OnlineConfig):
         # Only scripts read it. TRL's trainer does not.
         without_effect=("teacher_model_name_or_path",),
     )
+    used_columns: ClassVar[tuple[str, ...]] = (*OnlineConfig.used_columns, "teacher_id")
     _VALID_DICT_FIELDS = [  # noqa: RUF012
         *OnlineConfig._VALID_DICT_FIELDS,
         "teacher_model_name_or_path",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+import torch
 from transformers import (
     BitsAndBytesConfig,
     PreTrainedModel,
@@ -12,6 +13,7 @@ from transformers import (
     TrainerCallback,
 )
 
+from deepspeed_rl.config.reading import Config
 from deepspeed_rl.data.locate import Data
 from deepspeed_rl.distributed import collectives
 from deepspeed_rl.errors import InputError, warn_once
@@ -24,6 +26,8 @@ from deepspeed_rl.integrations.trl.online.online_trainer import OnlineTrainer
 
 if TYPE_CHECKING:
     from peft import LoraConfig
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class DistillationTrainer(OnlineTrainer):
@@ -77,11 +81,35 @@ class DistillationTrainer(OnlineTrainer):
         """As in TRL, a single teacher has the key None."""
         if not self._teacher:
             raise AttributeError
+        if self._get_run() and self._teacher.loaded is None:
+            warn_once(
+                "The run has loaded its own copy of the teacher, which a change to "
+                "trainer.teacher_models does not reach. For that, pass a loaded teacher_model."
+            )
         return MappingProxyType({None: self._teacher.get()})
+
+    def _find_context(self) -> int:
+        context = super()._find_context()
+        if not self._teacher or self._teacher.context >= context:
+            return context
+        warn_once(
+            f"The teacher's context of {self._teacher.context} tokens is shorter than the "
+            "student's, so it bounds a prompt with its completion. TRL goes past it."
+        )
+        return self._teacher.context
 
     def _build_rl_defaults(self) -> dict[str, Any]:
         algorithm = {"teacher": self._teacher.name} if self._teacher else {}
         return merge_sections(super()._build_rl_defaults(), {"algorithm": algorithm})
+
+    def _build_config(
+        self, eval_dataset: EvalData | None, replaced: Mapping[str, Any] | None = None
+    ) -> Config:
+        config = super()._build_config(eval_dataset, replaced)
+        if self._teacher:
+            enabled = [name for name in DTYPES if config.deepspeed[name]["enabled"]]
+            self._teacher.announce_precision(DTYPES[enabled[0]] if enabled else torch.float32)
+        return config
 
     def _build_objects(self, eval_dataset: EvalData | None) -> dict[str, Any]:
         world_size = collectives.get_world_size()

@@ -23,6 +23,9 @@ class OnlineConfig(GenerationFields):
         without_effect=("pad_to_multiple_of", "data_seed", "average_tokens_across_devices"),
     )
 
+    # With `remove_unused_columns`, a row keeps only these.
+    used_columns: ClassVar[tuple[str, ...]] = ("prompt", "image", "images", "environment")
+
     learning_rate: float = option(1e-6, "The peak learning rate.")
     model_init_kwargs: dict[str, Any] | str | None = option(None, "For from_pretrained.")
     trust_remote_code: bool = option(False, "Run the code that comes with the model.")

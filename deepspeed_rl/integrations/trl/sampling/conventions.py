@@ -31,7 +31,6 @@ from deepspeed_rl.integrations.trl.sampling.reward_models import (
     load_reward_model,
 )
 from deepspeed_rl.integrations.trl.sampling.rewards import RewardInputs, TrlFunctionScorer
-from deepspeed_rl.model.limits import get_context_length
 from deepspeed_rl.plugins import get_object_name
 from deepspeed_rl.rewards import builtin
 from deepspeed_rl.rewards.factory import RewardContext
@@ -142,6 +141,7 @@ class TrlConventions:
         args: The trainer's config.
         processing_class: The policy's tokenizer or processor.
         model_config: The policy's config.
+        context: The most tokens that a prompt and its completion may have.
         reward_funcs: The trainer's rewards.
         get_state: Returns the trainer's state.
         tools: The trainer's `tools`.
@@ -157,6 +157,7 @@ class TrlConventions:
         args: OnlineConfig,
         processing_class: ProcessingClass,
         model_config: PreTrainedConfig,
+        context: int,
         reward_funcs: RewardFuncs,
         get_state: Callable[[], TrainerState],
         tools: Sequence[Callable[..., UserValue]] = (),
@@ -167,7 +168,7 @@ class TrlConventions:
         self._needs_rewards = needs_rewards
         self._tools = tools
         self._environment_factory = environment_factory
-        self._context = get_context_length(model_config)
+        self._context = context
         self._has_processor = isinstance(processing_class, ProcessorMixin)
         self._image_token_id = None
         if self._has_processor:
@@ -256,9 +257,9 @@ class TrlConventions:
         is_object = not isinstance(data, str) and not hasattr(data, "__fspath__")
         if not is_object or any(self._data_settings.get(key) for key in _READER_KEYS):
             return None
-        removes_columns = bool(self._args.remove_unused_columns)
+        kept_columns = self._args.used_columns if self._args.remove_unused_columns else None
         new_tokens = self._args.max_completion_length or 0
-        prompt_format = PromptFormat(self._encoder, self._context, new_tokens, removes_columns)
+        prompt_format = PromptFormat(self._encoder, self._context, new_tokens, kept_columns)
         return functools.partial(prompt_format.make_table, data)
 
     def build_workflow(self, context: SourceContext) -> WorkflowLike | None:

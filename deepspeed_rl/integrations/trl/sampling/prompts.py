@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 ProcessingClass: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
-# With `remove_unused_columns`, a row keeps only these.
-USED_COLUMNS = ("prompt", "image", "images", "environment")
 # A processor would write the tokens of these parts, and the model would not get their content.
 UNSUPPORTED_PARTS = ("image_url", "video", "audio")
 
@@ -268,13 +266,13 @@ class PromptFormat:
     Attributes:
         context: The most tokens that the model takes.
         max_new_tokens: The config's `max_completion_length`, or 0.
-        removes_unused_columns: The config's `remove_unused_columns`.
+        kept_columns: The only columns that a row keeps, or None for all.
     """
 
     encoder: ChatEncoder
     context: int
     max_new_tokens: int
-    removes_unused_columns: bool
+    kept_columns: tuple[str, ...] | None
 
     def make_table(
         self, data: object, rows: LocatedRows, name: str, settings: DataSettings, *args: Any
@@ -337,8 +335,8 @@ class PromptTable(TaskTable):
         row = DatasetRow(self.row(index) if self._dataset is None else self._dataset[index])
         if row.get("prompt") == NO_PROMPT:
             del row["prompt"]
-        if self._format.removes_unused_columns:
-            row = DatasetRow({name: row[name] for name in row if name in USED_COLUMNS})
+        if kept := self._format.kept_columns:
+            row = DatasetRow({name: row[name] for name in row if name in kept})
         row.dataset_name = self._dataset_name
         return row
 

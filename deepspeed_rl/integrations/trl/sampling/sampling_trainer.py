@@ -20,6 +20,7 @@ from deepspeed_rl.integrations.trl.sampling.conventions import (
 )
 from deepspeed_rl.model.inference_model import find_language_model
 from deepspeed_rl.model.io.tower import has_trainable_tower
+from deepspeed_rl.model.limits import get_context_length
 from deepspeed_rl.workflows.workflow import UserValue
 
 
@@ -71,11 +72,16 @@ class SamplingTrainer(BaseTrainer):
         }
         return GenerationConfig(**arguments | self.args.collect_generation_arguments())
 
+    def _find_context(self) -> int:
+        """Returns the most tokens that a prompt and its completion may have."""
+        return get_context_length(self.model_config)
+
     def _build_conventions(self) -> TrlConventions:
         return TrlConventions(
             self.args,
             self.processing_class,
             self.model_config,
+            self._find_context(),
             self._reward_funcs,
             lambda: self.state,
             self._tools,
