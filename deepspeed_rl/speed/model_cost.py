@@ -131,8 +131,11 @@ def _count_experts(experts: nn.Module) -> int:
 
 def _count_attention(spec: ModelSpec, itemsize: int) -> list[AttentionCost]:
     if not spec.attention:
-        # A model that could not be traced still has an estimate of its KV cache.
-        return [AttentionCost(math.inf, 0, spec.cache_bytes(itemsize)[0])]
+        # A model that could not be traced still has an estimate of its KV cache. Its heads are
+        # taken to be as wide together as the model.
+        num_layers = sum(layer.kv_numel > 0 for layer in spec.layers)
+        flops = 4 * spec.hidden_size * num_layers
+        return [AttentionCost(math.inf, flops, spec.cache_bytes(itemsize)[0])]
     pair_flops: Counter[float] = Counter()
     kv_bytes: Counter[float] = Counter()
     for shape in spec.attention.values():

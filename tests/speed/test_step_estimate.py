@@ -14,6 +14,7 @@ from deepspeed_rl.memory.holdings import Cluster
 from deepspeed_rl.speed.rates import Rates, find_rates
 from deepspeed_rl.trainer.setup.job import prepare_job
 from deepspeed_rl.trainer.setup.step_estimate import StepEstimate
+from deepspeed_rl.trainer.setup.step_estimate_text import describe_estimate
 from deepspeed_rl.trainer.setup.summary import describe_dry_run_on
 from deepspeed_rl.workflows.sources import UserObjects
 
@@ -39,23 +40,33 @@ def decode_seconds(groups):
 
 
 @pytest.fixture
-def make_estimate(config):
+def prepare(config):
     del config["rl"]["data"]
     config["rl"]["prompts_per_step"] = 4
     prompts = [{"prompt": "1" * length, "answer": "1"} for length in (3, 9)]
 
-    def make_estimate(*overrides, ranks=1, data=prompts, rates=RATES):
+    def prepare(*overrides, ranks=1, data=prompts, rates=RATES, reward=None):
         cluster = Cluster(ranks, gpu_gib=8)
-        job = prepare_job(read_config(config, overrides), None, None, UserObjects(data), cluster)
-        return StepEstimate(job, job.plan_memory(), rates)
+        objects = UserObjects(data, reward=reward)
+        job = prepare_job(read_config(config, overrides), None, None, objects, cluster)
+        return job, job.plan_memory(), rates
 
-    return make_estimate
+    return prepare
 
 
 @pytest.fixture
-def estimate(make_estimate):
+def describe(prepare):
+    def describe(*overrides, **options):
+        return " ".join(describe_estimate(*prepare(*overrides, **options)).split())
+
+    return describe
+
+
+@pytest.fixture
+def estimate(prepare):
     def estimate(*overrides, **options):
-        return {phase.name: phase for phase in make_estimate(*overrides, **options).phases}
+        phases = StepEstimate(*prepare(*overrides, **options)).phases
+        return {phase.name: phase for phase in phases}
 
     return estimate
 
@@ -118,18 +129,86 @@ def test_zero_2_without_room_reduces_after_every_micro_batch(estimate, monkeypat
     assert traffic.estimate == pytest.approx((4 * 2 + 1) * half_a_model)
 
 
-def test_the_text_names_the_settings_that_are_not_counted(make_estimate, config, tmp_path):
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize(("stage", "models"), [(0, 2), (1, 3), (2, 3)])
+def test_an_all_reduce_moves_a_model_twice_and_zero_once_more(
+    estimate, config, stage, models, bf16
+):
+    config["bf16"] = {"enabled": bf16}
+    half_a_model = (2 if bf16 else 4) * ALL_WEIGHTS / 2 / RATES.link / 0.6
+    traffic = estimate(f"zero_optimization.stage={stage}", ranks=2)["traffic"]
+    assert traffic.estimate == pytest.approx(models * half_a_model)
+
+
+def test_a_model_that_may_fall_back(estimate, describe, config, tmp_path, tokenizer):
+    launch_seconds = 8 * 2 * 0.5e-3
+    fast = Rates(1e18, 1e18)
+    assert "fall back" not in describe()
+    hf = estimate("rl.rollout.engine=hf", rates=fast)
+    assert hf["rollout"].estimate == pytest.approx(launch_seconds)
+
+    def save(model_config):
+        folder = tmp_path / model_config.model_type
+        model_config.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return f"rl.model={folder}"
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 32}
+    bloom = save(AutoConfig.for_model("bloom", **sizes))
+    assert estimate(bloom, rates=fast)["rollout"].estimate == pytest.approx(launch_seconds)
+    assert "without CUDA graphs omits" in describe(bloom)
+    assert "'hf' engine, to which a model may fall back" in describe(bloom)
+    assert "token by token" in describe(save(AutoConfig.for_model("falcon_mamba", **sizes)))
+
+    # Its rotary embedding reads the positions' values, so it cannot be traced without weights.
+    untraced = AutoConfig.from_pretrained(config["rl"]["model"])
+    untraced.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0}
+    assert "may fall back" in describe(save(untraced))
+    assert estimate(save(untraced))["update"].floor == pytest.approx(3 * FORWARD)
+
+
+def test_a_reference_that_only_teaches_runs_once(estimate):
+    settings = (
+        "rl.algorithm.name=distill",
+        "rl.algorithm.divergence=1",
+        "rl.algorithm.teacher=reference",
+        "rl.algorithm.teacher_context=1+1",
+    )
+    assert list(estimate(*settings)) == ["rollout", "teacher", "update"]
+    assert "reference" in estimate(*settings, "rl.algorithm.kl_coef=0.1")
+
+
+def test_an_async_reward_with_a_state_means_waves(describe):
+    class Judge:
+        async def __call__(self, completions, **columns):
+            return [0.0] * len(completions)
+
+    class StatefulJudge(Judge):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    dynamic = "rl.algorithm.dynamic_sampling=true"
+    assert "with oversampling" in describe(dynamic, reward=Judge())
+    # The waves have 4, 2 and 1 groups.
+    assert "28 samples in 3 waves" in describe(dynamic, reward=StatefulJudge())
+    forced = describe(dynamic, "rl.algorithm.oversampling=true", reward=StatefulJudge())
+    assert "with oversampling" in forced
+
+
+def test_the_text_names_the_settings_that_are_not_counted(describe, config, tmp_path):
     del config["zero_optimization"]
-    assert str(make_estimate()).endswith("checkpoints; rewards")
+    assert describe().endswith("checkpoints; rewards")
 
     offload = {"device": "nvme", "nvme_path": str(tmp_path)}
     config["zero_optimization"] = {"stage": 3, "offload_param": offload}
     config["flops_profiler"] = {"enabled": True}
     settings = "rl.fast_paths.sampler=false", "rl.compile=false", "rl.rollout.prefill_tokens=64"
-    text = " ".join(str(make_estimate(*settings)).split())
-    assert text.endswith(
+    assert describe(*settings, "rl.sampling.min_p=0.1").endswith(
         "offloading; the effect of rl.compile, rl.fast_paths, rl.rollout.prefill_tokens, "
-        "zero_optimization beyond its stage, flops_profiler"
+        "rl.sampling.min_p, zero_optimization beyond its stage, flops_profiler"
     )
 
 

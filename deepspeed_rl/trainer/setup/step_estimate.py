@@ -1,28 +1,21 @@
 """Estimates a step's time for the dry run: the floor, and what the memory plan adds to it."""
 
 import math
-import textwrap
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from deepspeed_rl.config.optimizer import offloads
-from deepspeed_rl.machine.cards import CardSpec, find_card, identify_card
 from deepspeed_rl.memory.decoding import CacheSize
 from deepspeed_rl.memory.optimizer import OptimizerMemory
 from deepspeed_rl.memory.plan import MemoryPlan
 from deepspeed_rl.memory.usage import format_bytes
 from deepspeed_rl.model.spec import ModelSpec
 from deepspeed_rl.rollout.factory import is_scripted
-from deepspeed_rl.rollout.hybrid.engine import HybridEngineRollout
 from deepspeed_rl.speed import floor
 from deepspeed_rl.speed.model_cost import ModelCost
-from deepspeed_rl.speed.rates import TOO_SMALL_TO_MEASURE, Rates, find_rates, get_published_rates
+from deepspeed_rl.speed.rates import Rates
 from deepspeed_rl.speed.run_costs import count_run_costs
 from deepspeed_rl.trainer.setup.job import Job
-from deepspeed_rl.trainer.setup.uncounted_settings import list_uncounted_settings
 from deepspeed_rl.workflows.workflow import Environment
 
 # All these figures are assumptions, which no GPU has confirmed.
@@ -34,8 +27,6 @@ DECODE_LAYER_SECONDS = 25e-6
 # The host needs so long to launch a layer's forward pass, and twice that for its backward pass.
 LAUNCH_LAYER_SECONDS = 0.5e-3
 COLLECTIVE_SECONDS = 15e-6
-# Where a choice must not depend on a measurement, a GPU without published rates counts as this.
-TYPICAL_CARD = "A100-80GB"
 
 
 class Phase(NamedTuple):
@@ -57,47 +48,13 @@ class _ModelWork(NamedTuple):
     optimizer: OptimizerMemory | None  # A model that has one trains in every epoch.
 
 
-def describe_step_time(job: Job, plan: MemoryPlan) -> str:
-    """Returns the dry run's lines on time."""
-    dtype = job.deepspeed.dtype
-    if job.supervised and not job.supervised.sample_rows():
-        return "time:     not estimated, since the lengths of the training rows are not known"
-    oversamples = should_oversample(job, plan)
-    if job.cluster.card:
-        card_rates = get_published_rates(job.cluster.card, dtype)
-        return str(StepEstimate(job, plan, card_rates, oversamples))
-    if job.cluster.gpu_gib:
-        return "time:     not estimated. Name the GPU with --card"
-    rates = find_rates(job.model_source.device, dtype, plan.holdings.policy.spec.num_parameters)
-    if not rates:
-        return f"time:     not estimated, since {TOO_SMALL_TO_MEASURE}. --card names a GPU"
-    return str(StepEstimate(job, plan, rates, oversamples))
+def may_fall_back(spec: ModelSpec) -> bool:
+    """True if a trace without weights has failed, or has found a layer that cannot be packed.
 
-
-def should_oversample(job: Job, plan: MemoryPlan) -> bool:
-    """True if `rl.algorithm.oversampling` is on, or is null and suits the run."""
-    algorithm = job.config.rl.algorithm
-    if not algorithm.dynamic_sampling:
-        return False
-    if algorithm.oversampling is not None:
-        return algorithm.oversampling
-    # On a CPU, a decode step costs in proportion to its rows.
-    if not plan.holdings.on_gpu or is_scripted(job.engine_class):
-        return False
-    # Extra groups change a sampler's choices, and the estimate depends on the number of ranks.
-    if job.chooses_rows:
-        return True
-    rates = get_published_rates(_choose_card(job), job.deepspeed.dtype)
-    in_waves = StepEstimate(job, plan, rates).phases[0]
-    at_once = StepEstimate(job, plan, rates, oversamples=True).phases[0]
-    return at_once.estimate < in_waves.estimate
-
-
-def _choose_card(job: Job) -> CardSpec:
-    card = job.cluster.card
-    if not card and not job.cluster.gpu_gib:
-        card = identify_card(torch.cuda.get_device_properties(job.model_source.device).name)
-    return card or find_card(TYPICAL_CARD)
+    Only the comparison at start-up decides, and it needs the weights.
+    """
+    is_traced = spec.attention or spec.mixers
+    return not is_traced or any(layer.unsupported_reason for layer in spec.layers)
 
 
 class StepEstimate:
@@ -105,6 +62,9 @@ class StepEstimate:
 
     Attributes:
         phases: The parts of the step, in their order. Nothing overlaps.
+        prompt_tokens: The length that every prompt is taken to have.
+        decodes: True if a model samples the replies.
+        has_graphs: True if decoding on a GPU is taken to run in CUDA graphs.
     """
 
     def __init__(self, job: Job, plan: MemoryPlan, rates: Rates, oversamples: bool = False) -> None:
@@ -118,7 +78,7 @@ class StepEstimate:
         self._ranks = job.cluster.ranks
         self._samples = self._rl.sampling.n_samples_per_prompt
         self._new_tokens = self._rl.sampling.max_new_tokens
-        self._prompt_tokens = 0 if job.supervised else _find_mean_prompt_length(job)
+        self.prompt_tokens = 0 if job.supervised else _find_mean_prompt_length(job)
         self._decode_steps = 0.0
         step_size = self._rl.prompts_per_step * self._samples
         self._mini_batches = math.ceil(step_size / job.deepspeed.update_size)
@@ -131,7 +91,7 @@ class StepEstimate:
             chunk_rows = self._count_chunk_rows()
             chunks_per_group = math.ceil(self._samples / chunk_rows)
             lengths = [self._new_tokens] * self._samples
-            rows = [(floor.group_replies(lengths, chunk_rows, self._prompt_tokens).sequences, 1.0)]
+            rows = [(floor.group_replies(lengths, chunk_rows, self.prompt_tokens).sequences, 1.0)]
         step_chunks = self._rl.prompts_per_step * chunks_per_group
         self._chunks_per_update = math.ceil(step_chunks / self._mini_batches / self._ranks)
         groups = self._mini_batches * self._chunks_per_update / chunks_per_group
@@ -139,41 +99,23 @@ class StepEstimate:
         self._batch = [(tokens, share * groups) for tokens, share in rows]
         self._num_tokens = sum(tokens.num_tokens * count for tokens, count in self._batch)
 
-        self._decodes = not job.supervised and not is_scripted(job.engine_class)
-        self.phases = [self._estimate_rollout()] if self._decodes else []
+        self.decodes = not job.supervised and not is_scripted(job.engine_class)
+        rollout = self._rl.rollout
+        may_use_hf = rollout.engine == "hf" or may_fall_back(plan.holdings.policy.spec)
+        self.has_graphs = rollout.use_graph_capture and not may_use_hf
+        self.phases = [self._estimate_rollout()] if self.decodes else []
         all_work = self._list_model_work()
         self.phases += map(self._estimate_passes, all_work)
         if self._ranks > 1 and rates.link:
             self.phases.append(self._estimate_traffic(rates.link, all_work))
 
-    def __str__(self) -> str:
-        seconds = sum(phase.estimate for phase in self.phases)
-        least = sum(phase.floor for phase in self.phases)
-        steps = self._rl.steps
-        lines = [
-            f"time:     about {_format_seconds(seconds)} a step and "
-            f"{_format_seconds(steps * seconds)} for {steps:,}, by estimate. "
-            f"The floor is {_format_seconds(least)} a step"
-        ]
-        for phase in self.phases:
-            line = f"  {phase.name:<14}{_format_seconds(phase.estimate):>10}  {phase.note}"
-            lines.append(line.rstrip())
-        for label, parts in (
-            ("assumes", self._list_assumptions()),
-            ("omits", self._list_omissions()),
-        ):
-            lines += textwrap.wrap(
-                "; ".join(parts), 100, initial_indent=f"  {label:<8}", subsequent_indent=" " * 10
-            )
-        return "\n".join(lines)
-
     def _make_replies(self, rows: int) -> floor.Replies:
-        return floor.group_replies([self._new_tokens] * rows, self._samples, self._prompt_tokens)
+        return floor.group_replies([self._new_tokens] * rows, self._samples, self.prompt_tokens)
 
     def _count_chunk_rows(self) -> int:
         """Returns how many samples of a group share a micro-batch, as `dispatch` splits them."""
         deepspeed = self._job.deepspeed
-        room = self._plan.batches.token_budget - self._prompt_tokens
+        room = self._plan.batches.token_budget - self.prompt_tokens
         return min(
             self._samples,
             # A reply's last token is no input.
@@ -186,7 +128,7 @@ class StepEstimate:
         """Returns how many samples one engine decodes together, under the lowest of all limits."""
         rl = self._rl
         tp_size = self._holdings.tensor_parallel
-        row_tokens = self._new_tokens + self._prompt_tokens / self._samples
+        row_tokens = self._new_tokens + self.prompt_tokens / self._samples
         limits = [cache.rows, cache.tokens / row_tokens]
         if rl.sampling.continuous_batch_size:
             limits.append(rl.sampling.continuous_batch_size)
@@ -243,8 +185,7 @@ class StepEstimate:
         if self._holdings.on_gpu:
             num_layers = len(self._holdings.policy.spec.layers)
             # Without a CUDA graph, the host launches every layer of every decode step.
-            has_graphs = self._rl.rollout.use_graph_capture
-            layer_seconds = DECODE_LAYER_SECONDS if has_graphs else LAUNCH_LAYER_SECONDS
+            layer_seconds = DECODE_LAYER_SECONDS if self.has_graphs else LAUNCH_LAYER_SECONDS
             wave_seconds = max(wave_seconds, self._new_tokens * num_layers * layer_seconds)
         self._decode_steps += self._new_tokens * waves / copies
         note = f"{rows:,} samples"
@@ -261,10 +202,14 @@ class StepEstimate:
         def add(
             name: str, cost: ModelCost, forwards: float, optimizer: OptimizerMemory | None = None
         ) -> None:
-            spec = holdings.shapes_by_name.get(name, holdings.policy).spec
+            is_reference = name == "teacher" and algorithm.teacher == "reference"
+            model_name = "reference" if is_reference else name
+            spec = holdings.shapes_by_name.get(model_name, holdings.policy).spec
             work.append(_ModelWork(name, cost, spec, forwards, optimizer))
 
-        if algorithm.needs_reference and not self._job.model_source.skips_reference:
+        # A reference that only teaches has no pass beside the teacher's.
+        is_compared = algorithm.is_paired or algorithm.kl_coef
+        if is_compared and not self._job.model_source.skips_reference:
             add("reference", costs.reference, forwards=1)
         has_divergence = algorithm.divergence is not None
         if costs.teacher:
@@ -315,12 +260,13 @@ class StepEstimate:
         holdings = self._holdings
         spec = holdings.policy.spec
         epochs = self._rl.algorithm.epochs
-        is_sharded = self._job.deepspeed.stage == 3
+        stage = self._job.deepspeed.stage
+        is_sharded = stage == 3
         micro_batches = self._count_micro_batches()
-        reduces_once = self._job.deepspeed.stage < 2 or self._plan.batches.reduces_once
+        reduces_once = stage < 2 or self._plan.batches.reduces_once
         reductions = self._mini_batches if reduces_once else micro_batches
         received = 0.0
-        if is_sharded and self._decodes:
+        if is_sharded and self.decodes:
             received += spec.num_parameters
         for work in all_work:
             weights = work.spec.num_parameters
@@ -329,12 +275,13 @@ class StepEstimate:
             if is_sharded and work.optimizer:
                 received += epochs * micro_batches * (2 * weights + work.optimizer.trained)
             elif work.optimizer:
-                # Gradients are reduced in fp32, and the new weights are gathered.
-                received += epochs * (2 * reductions + self._mini_batches) * work.optimizer.trained
+                # An all-reduce moves the gradients twice. ZeRO then gathers the new weights.
+                gathers = self._mini_batches if stage else 0
+                received += epochs * (2 * reductions + gathers) * work.optimizer.trained
         received *= 1 - 1 / self._ranks
 
         latency = 0.0
-        if self._decodes and holdings.tensor_parallel > 1:
+        if self.decodes and holdings.tensor_parallel > 1:
             all_reduces = 2 * len(spec.layers) + 1
             group = self._make_replies(self._samples).sequences
             hidden_states = 2 * all_reduces * group.num_tokens * spec.hidden_size
@@ -355,49 +302,6 @@ class StepEstimate:
         # A sequence that is over the budget is not split.
         return self._mini_batches * min(math.ceil(count), self._chunks_per_update)
 
-    def _list_assumptions(self) -> Iterator[str]:
-        yield f"{EFFICIENCY:.0%} of {self._rates}"
-        if self._job.supervised:
-            yield "rows of the mean length"
-            return
-        if any(source.table for source in self._job.sources):
-            yield f"prompts of {self._prompt_tokens:,} tokens"
-        else:
-            yield "prompts of one token, since an environment's are not known yet"
-        yield f"replies of the full {self._new_tokens:,}"
-        if any(source.workflow for source in self._job.sources):
-            yield "one turn an episode"
-        if self._rl.algorithm.dynamic_sampling:
-            yield "a signal in half of the groups"
-        else:
-            yield "a signal in every group"
-        is_automatic = self._oversamples and self._rl.algorithm.oversampling is None
-        if is_automatic and any(source.workflow for source in self._job.sources):
-            yield "workflows and environments without a state, as oversampling needs"
-        if self._decodes and not issubclass(self._job.engine_class, HybridEngineRollout):
-            yield "an engine as fast as the hybrid engine"
-
-    def _list_omissions(self) -> Iterator[str]:
-        job = self._job
-        yield from ("start-up", "evaluation", "checkpoints")
-        if not job.supervised:
-            yield "rewards"
-        if any(source.workflow for source in job.sources):
-            yield "tools and environments"
-        if job.teacher_context:
-            yield "the teacher's context"
-        if job.model_source.images:
-            yield "the vision tower"
-        if self._holdings.is_quantized:
-            yield "unpacking the weights in 4 bits"
-        has_offload = any(offloads(job.deepspeed.config, what) for what in ("optimizer", "param"))
-        if has_offload or self._plan.batches.activation_offload_bytes:
-            yield "offloading"
-        if self._ranks > 1:
-            yield "a slower network between machines" if self._rates.link else "traffic"
-        if keys := list_uncounted_settings(self._rl, job.deepspeed, self._holdings.on_gpu):
-            yield f"the effect of {', '.join(keys)}"
-
 
 def _find_mean_prompt_length(job: Job) -> int:
     """An environment's prompts are not known before it runs."""
@@ -406,11 +310,3 @@ def _find_mean_prompt_length(job: Job) -> int:
         return 1
     lengths, weights = zip(*known, strict=True)
     return max(1, round(np.average(lengths, weights=weights)))
-
-
-def _format_seconds(seconds: float) -> str:
-    if seconds >= 7200:
-        return f"{seconds / 3600:,.1f} h"
-    if seconds >= 100:
-        return f"{seconds / 60:.1f} min"
-    return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"

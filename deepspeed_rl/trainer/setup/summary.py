@@ -14,7 +14,7 @@ from deepspeed_rl.memory.holdings import Cluster
 from deepspeed_rl.plugins import get_object_name
 from deepspeed_rl.redaction import scrub
 from deepspeed_rl.trainer.setup.job import Job, prepare_job
-from deepspeed_rl.trainer.setup.step_estimate import describe_step_time
+from deepspeed_rl.trainer.setup.step_estimate_text import describe_step_time
 from deepspeed_rl.workflows.runner import WorkflowRunner
 from deepspeed_rl.workflows.sources import Source, UserObjects
 from deepspeed_rl.workflows.workflow import Environment

@@ -27,6 +27,7 @@ def list_uncounted_settings(rl: Settings, deepspeed: DeepSpeedSettings, on_gpu: 
         "rl.rollout.options": rl.rollout.options,
         "rl.sampling.top_k": rl.sampling.top_k > 0,
         "rl.sampling.top_p": rl.sampling.top_p < 1,
+        "rl.sampling.min_p": rl.sampling.min_p,
         "rl.sampling.repetition_penalty": rl.sampling.repetition_penalty != 1,
     }
     config = deepspeed.config
