@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import contextlib
+import inspect
 import itertools
 import operator
 from collections.abc import AsyncIterator, Callable
@@ -57,6 +58,24 @@ class EnvInstance:
             self.env = None  # It is stuck in an event loop that has been abandoned.
             raise
 
+    async def make_env(self, make: Callable[[], UserValue]) -> None:
+        """Sets `env`, even if the episode is cancelled meanwhile, so that it can be closed."""
+
+        def make_and_keep() -> UserValue:
+            env = make()
+            if not inspect.isawaitable(env):
+                self.env = env
+            return env
+
+        self.env = await self.call(make if is_async(make) else make_and_keep)
+
+    async def wait_for_cancelled_call(self, seconds: float | None) -> None:
+        """Clears `is_busy` if the call ends within this time."""
+        # The thread runs its calls in order, so this one ends after the cancelled one.
+        marker = asyncio.wrap_future(self.thread.submit(lambda: None))
+        await asyncio.wait([marker], timeout=seconds)
+        self.is_busy = not marker.done()
+
 
 class EnvPool:
     """Makes instances when they are first needed, and lends them in the order of the requests.
@@ -95,8 +114,8 @@ class EnvPool:
         instance = self._idle.pop() if self._idle else self._add_instance()
         try:
             if instance.env is None:
-                async with self._share_global_rng(clock):
-                    instance.env = await instance.call(self._make)
+                async with self._share_global_rng(instance, clock):
+                    await instance.make_env(self._make)
             yield instance
         finally:
             if instance.is_busy:
@@ -131,11 +150,11 @@ class EnvPool:
         if self._may_use_global_rng:
             async with get_global_rng_lock().hold_exclusive(clock):
                 if self._may_use_global_rng:  # Another episode may have found out meanwhile.
-                    return await self._reset_with_seeded_rngs(instance, seed, arguments)
+                    return await self._reset_with_seeded_rngs(instance, seed, clock, arguments)
         return await instance.call(instance.env.reset, **arguments)
 
     async def step(self, instance: EnvInstance, action: str, clock: Clock) -> UserValue:
-        async with self._share_global_rng(clock):
+        async with self._share_global_rng(instance, clock):
             return await instance.call(instance.env.step, action)
 
     async def close(self) -> None:
@@ -193,17 +212,21 @@ class EnvPool:
         self._instances.append(EnvInstance())
         return self._instances[-1]
 
-    def _share_global_rng(self, clock: Clock) -> contextlib.AbstractAsyncContextManager[None]:
-        if self._may_use_global_rng:
-            return get_global_rng_lock().hold_shared(clock)
-        return contextlib.nullcontext()
+    @contextlib.asynccontextmanager
+    async def _share_global_rng(self, instance: EnvInstance, clock: Clock) -> AsyncIterator[None]:
+        if not self._may_use_global_rng:
+            yield
+            return
+        async with get_global_rng_lock().hold_shared(clock), _outlast_call(instance, clock):
+            yield
 
     async def _reset_with_seeded_rngs(
-        self, instance: EnvInstance, seed: int, arguments: dict[str, UserValue]
+        self, instance: EnvInstance, seed: int, clock: Clock, arguments: dict[str, UserValue]
     ) -> UserValue:
         with seed_global_rngs(seed):
             state_before = get_global_rng_state()
-            result = await instance.call(instance.env.reset, **arguments)
+            async with _outlast_call(instance, clock):
+                result = await instance.call(instance.env.reset, **arguments)
             if not self._uses_global_rng:
                 self._uses_global_rng = get_global_rng_state() != state_before
             return result
@@ -214,19 +237,27 @@ class EnvPool:
         An instance that hangs is replaced by a new one, and is closed if its call ever ends.
         """
         try:
-            # The thread runs its calls in order, so this one ends after the cancelled one.
-            marker = asyncio.wrap_future(instance.thread.submit(lambda: None))
-            await asyncio.wait([marker], timeout=GRACE_SECONDS)
-            if marker.done():
-                instance.is_busy = False
-            else:
-                instance.is_abandoned = True
+            await instance.wait_for_cancelled_call(GRACE_SECONDS)
+            instance.is_abandoned = instance.is_busy
         finally:
             if instance.is_busy:
                 instance.thread.submit(lambda: _close_env(instance.env))
             else:
                 self._idle.append(instance)
             free_slots.release()
+
+
+@contextlib.asynccontextmanager
+async def _outlast_call(instance: EnvInstance, clock: Clock) -> AsyncIterator[None]:
+    """Delays a cancellation until the instance's sync call has ended, or the episode's time has.
+
+    That call may still draw from the global generators, which would change another reset's task.
+    """
+    try:
+        yield
+    finally:
+        if instance.is_busy:
+            await instance.wait_for_cancelled_call(clock.seconds_left)
 
 
 def _close_env(env: UserValue) -> None:

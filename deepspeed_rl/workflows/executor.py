@@ -114,7 +114,7 @@ class WorkflowExecutor:
         The error of an episode that is returned as a failed one is appended to `errors`.
         """
         assert task.seed is not None
-        clock = Clock()
+        clock = Clock(self._timeout)
         version = model.service.version
         handles = []
         for run_id in run_ids:

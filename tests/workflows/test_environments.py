@@ -224,6 +224,56 @@ def test_a_group_gets_one_task_even_from_the_global_generator(scripted, is_async
     assert_one_prompt_per_group(results)
 
 
+@pytest.mark.parametrize("interrupted", ["__init__", "reset", "step"])
+def test_an_aborted_call_changes_no_other_task_and_its_instance_is_closed(
+    scripted, chatml, interrupted
+):
+    has_begun, has_aborted, next_reset_has_begun, has_drawn = (threading.Event() for _ in range(4))
+    created = []
+    closed = []
+
+    def draw_late(method):
+        if method == interrupted and not has_begun.is_set():
+            has_begun.set()
+            has_aborted.wait(30)
+            # The next reset must not begin, so this wait runs out.
+            next_reset_has_begun.wait(0.2)
+            random.random()
+            has_drawn.set()
+
+    class UsesGlobalRng:
+        def __init__(self):
+            created.append(self)
+            draw_late("__init__")
+
+        def reset(self, seed=None):
+            if seed == 2:
+                next_reset_has_begun.set()
+                has_drawn.wait(30)
+            draw_late("reset")
+            return str(random.random()), {}
+
+        def step(self, text):
+            draw_late("step")
+            return "", 0, True, False, {}
+
+        def close(self):
+            closed.append(self)
+
+    runner = scripted()
+    workflow = build_workflow(UsesGlobalRng)
+    future = runner.submit(Task(workflow=workflow, seed=1))
+    while not has_begun.wait(0.01):
+        assert not future.done()
+        runner.run_task(Task(prompt="The engine decodes only while a task is awaited."))
+    runner.abort([future])
+    has_aborted.set()
+    _, (experience,) = runner.run_task(Task(workflow=workflow, seed=2))
+    assert str(random.Random(2).random()) in chatml.decode(experience.prompt_ids)
+    runner.close()
+    tiny.wait_until(lambda: set(closed) == set(created))
+
+
 @pytest.mark.slow
 def test_a_reset_that_hangs_does_not_block_other_episodes_forever(scripted):
     class HangsOnSeedZero(Countdown):
