@@ -4,7 +4,8 @@ An estimator takes `Rollouts` and returns one value per episode, or one value pe
 An action is a token that the policy sampled.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -187,6 +188,11 @@ def _group_advantages(rollouts: Rollouts, scale: GroupScale) -> Tensor:
     return torch.stack(columns, 1)[action_indices]
 
 
+def rewards_differ(rewards: Sequence[float]) -> bool:
+    """True if they differ by more than rounding, unlike the sums 0.1 + 0.2 and 0.3."""
+    return bool(rewards) and not math.isclose(min(rewards), max(rewards), rel_tol=1e-12)
+
+
 def center_within_groups(rewards: Tensor, groups: Tensor, scale: GroupScale) -> Tensor:
     """Subtracts each group's mean from its rewards, and multiplies by the group's scale.
 
@@ -196,14 +202,14 @@ def center_within_groups(rewards: Tensor, groups: Tensor, scale: GroupScale) -> 
         scale: Is called with the rewards of each group.
 
     Returns:
-        [episodes]. The value is 0 for a NaN reward, and for a group whose rewards are all equal.
+        [episodes]. The value is 0 for a NaN reward, and for a group whose rewards do not differ.
     """
     advantages = torch.zeros_like(rewards)
     for group in groups.unique():
         in_group = (groups == group) & ~rewards.isnan()
         values = rewards[in_group].double()
-        # The mean of equal rewards can have a rounding error, which the scale would magnify.
-        if (values != values[:1]).any():
+        # The scale would magnify a rounding error in the rewards or in their mean.
+        if rewards_differ(values.tolist()):
             centered = values - values.mean()
             advantages[in_group] = (centered * scale(values)).to(rewards.dtype)
     return advantages

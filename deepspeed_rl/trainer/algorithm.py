@@ -1,6 +1,5 @@
 """An algorithm's settings, with the advantage function and the loss function that they name."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deepspeed_rl.algorithms import losses
-from deepspeed_rl.algorithms.advantages import ADVANTAGES, Rollouts
+from deepspeed_rl.algorithms.advantages import ADVANTAGES, Rollouts, rewards_differ
 from deepspeed_rl.algorithms.losses import LOSSES, LOSSES_THAT_NEED_ADVANTAGE, Actions
 from deepspeed_rl.config.algorithm import AlgorithmSettings
 from deepspeed_rl.config.settings import Settings
@@ -117,8 +116,7 @@ class Algorithm:
 
             return has_decoupled_signal(group, self.settings.std_epsilon)
         rewards = [each for each in map(episode_reward, group.episodes) if each is not None]
-        # Sums such as 0.1 + 0.2 and 0.3 differ only by rounding.
-        return bool(rewards) and not math.isclose(min(rewards), max(rewards), rel_tol=1e-12)
+        return rewards_differ(rewards)
 
     def begin_step(self, groups: Mapping[int, Group], data: StepData) -> Rollouts:
         """Returns the rewards of this rank's groups, as the advantage function reads them."""

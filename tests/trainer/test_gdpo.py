@@ -11,9 +11,11 @@ import pytest
 import ranks
 import runs
 import tiny
+import torch
 import trl
 
 from deepspeed_rl import Task, Trainer
+from deepspeed_rl.algorithms.advantages import center_within_groups
 from deepspeed_rl.config.algorithm import AlgorithmSettings
 from deepspeed_rl.errors import InputError
 from deepspeed_rl.rewards.failures import give_failures_lowest_reward
@@ -101,6 +103,12 @@ def test_sums_that_differ_by_rounding_are_no_signal_without_gdpo_either(config):
     assert not algorithm.has_signal(make_group([0.1, 0.2, 0.3], [(1, 1, 0), (0, 0, 1)]))
     assert not algorithm.has_signal(make_group([1], [(None,), (None,)]))
     assert algorithm.has_signal(make_group([1, 1e-9], [(1, 1), (1, 0), (None, None)]))
+
+
+def test_sums_that_differ_by_rounding_have_no_advantage():
+    rewards = torch.tensor([0.1 + 0.2, 0.3, 1, 1 + 2**-30, NAN, NAN], dtype=torch.float64)
+    advantages = center_within_groups(rewards, torch.arange(6) // 2, lambda _: 1.0)
+    assert advantages.tolist() == [0, 0, -(2**-31), 2**-31, 0, 0]
 
 
 def test_a_timeouts_score_counts_in_the_reward_that_timed_out():
