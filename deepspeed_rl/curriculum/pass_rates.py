@@ -39,13 +39,16 @@ class PassRates:
         assert source.table
         self._name = source.name
         self._records = np.zeros(len(source.table), _RECORD)
+        # Ranks have the same mean in every row. What a workflow adds to them does not.
+        self._has_only_ranks = not source.workflow and source.reward and source.reward.is_rank()
         self._locations = _RowLocations(source)
 
     def add(self, result: GroupResult) -> None:
         self._reserve(result.index)
         record = self._records[result.index]
-        record["reward_sum"] += math.fsum(result.rewards)
-        record["graded"] += len(result.rewards)
+        if not self._has_only_ranks:
+            record["reward_sum"] += math.fsum(result.rewards)
+            record["graded"] += len(result.rewards)
         record["samples"] += len(result.passed)
         record["passed"] += sum(result.passed)
         record["groups"] += 1

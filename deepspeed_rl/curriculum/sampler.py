@@ -41,9 +41,9 @@ class GroupResult:
         index: The row's index in the source's data.
         step: The step that has trained on the group, or has filtered it out.
         ok: False if the whole group has failed, which says nothing about the row's difficulty.
-        rewards: The reward of each sample that was graded.
+        rewards: The reward of each sample that was graded. A rank in it says nothing about the row.
         passed: Whether each sample has passed. One that failed has not, and one to which the
-            reward does not apply is left out.
+            reward does not apply is left out. It is empty where a rank would decide.
         has_signal: True if the rewards differ, by the rule of dynamic sampling.
     """
 

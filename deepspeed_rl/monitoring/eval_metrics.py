@@ -102,10 +102,15 @@ def _score_group(group: Group, source: Source, settings: EvalSettings) -> _Score
 
 
 def find_passed_samples(group: Group, source: Source, settings: EvalSettings) -> list[bool]:
-    """Returns whether each sample passes, leaving out those to which the reward does not apply."""
+    """Returns whether each training sample passes.
+
+    It leaves out those to which the reward does not apply, and those that a rank would decide.
+    """
     weights = source.reward.weights if source.reward else {}
     samples = [_read_episode_scores(episode, weights) for episode in group.episodes]
-    if source.reward and source.reward.is_rank(_choose_pass_label(samples, source, settings)):
+    label = _choose_pass_label(samples, source, settings)
+    reward = source.reward
+    if reward and (reward.rank_weights if label == TOTAL else reward.is_rank(label)):
         # Even a group of wrong replies has a winner.
         return []
     scores = _select_deciding_scores(group, samples, source, settings)

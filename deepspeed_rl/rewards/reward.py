@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from deepspeed_rl.config.tasks import RewardSettings
-from deepspeed_rl.errors import InputError
+from deepspeed_rl.errors import InputError, warn_once
 from deepspeed_rl.rewards.factory import RewardContext, build_scorer
 from deepspeed_rl.rewards.failures import FailureLog, give_failures_lowest_reward
 from deepspeed_rl.rewards.leases import EnvironmentLease
@@ -128,6 +128,13 @@ class Reward:
         unrewarded = [episode for episode in episodes if _needs_scores(episode)]
         if not unrewarded:
             return
+        has_own_rewards = any(episode_reward(episode) is not None for episode in episodes)
+        if has_own_rewards and self.rank_weights and not task.is_eval:
+            warn_once(
+                f"A workflow rewards some episodes of a group, and {', '.join(self.rank_weights)} "
+                "only ranks the others. The best of those gets 1 however bad it is, and the worst "
+                "0 however good. Keep the workflow's rewards outside that range."
+            )
         step = _find_sampling_step(episodes, step)
         samples = [Sample.from_episode(task, episode, step) for episode in unrewarded]
         labels = [label for label, scorer in self.scorers.items() if scorer.overlaps_decoding]

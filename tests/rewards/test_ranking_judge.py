@@ -328,6 +328,21 @@ def test_a_first_prompt_may_quote_the_model_and_a_grader_is_told_the_headings(se
     assert f"headings have the code {code}" in grading
 
 
+def test_a_workflows_own_reward_beside_ranks_is_announced(server, scripted, caplog):
+    async def grade_if_right(task, model):
+        reply = await model.generate("?")
+        return model.experiences(1.0 if reply.text == "right" else None)
+
+    replies = iter(["*", "**", "right", "*", "**"])
+    runner = scripted(lambda _: next(replies))
+    runner.run_task(Task(workflow=grade_if_right, reward=server.reward), 2)
+    assert "only ranks" not in caplog.text
+    _, experiences = runner.run_task(Task(workflow=grade_if_right, reward=server.reward), 3)
+    # The better of two wrong replies ties with the right one.
+    assert sorted(each.reward for each in experiences) == [0, 1, 1]
+    assert "only ranks" in caplog.text
+
+
 def test_the_judge_sees_the_tools_and_their_results(server, scripted):
     def shine(times: int) -> str:
         """Makes stars.
@@ -387,6 +402,31 @@ def test_a_rank_beside_another_reward_marks_no_success(config, chat_model, serve
     assert run.history[-1]["teacher/no_context"] == 5 / 8
     with pytest.raises(InputError, match="only ranks"):
         train_on_replies(config, [server.reward], rows, replies, **rl)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("weight", "pass_on", "pass_rate", "mean_reward"),
+    [(1, None, None, 0.75), (1, "right", 0.25, 0.75), (0, None, None, None)],
+)
+def test_a_rank_passes_no_sample(
+    config, chat_model, server, caplog, weight, pass_on, pass_rate, mean_reward
+):
+    def right(completions, **_):
+        return [float(text == "*") for text in completions]
+
+    rl = {
+        "model": chat_model,
+        "curriculum": True,
+        "reward_workers": 0,
+        "eval": {"pass_on": pass_on},
+    }
+    rewards = [server.reward, (right, weight)]
+    train_on_replies(config, rewards, [{"prompt": "a"}], ["*", "**", "***", "****"], **rl)
+    (path,) = Path(config["rl"]["output_dir"]).parent.glob("*/pass_rates.jsonl")
+    (row,) = tiny.read_lines(path)
+    assert (row["pass_rate"], row["mean_reward"]) == pytest.approx((pass_rate, mean_reward))
+    assert "Only evaluation shows" in caplog.text
 
 
 @pytest.mark.slow

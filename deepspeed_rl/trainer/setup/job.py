@@ -342,6 +342,7 @@ def prepare_job(
 
         sampler = prepare_sampler(config, objects.sampler, sources)
     job_checks.check_pass_rule(rl.eval, sources, chooses_rows)
+    job_checks.warn_of_unevaluated_ranks(sources)
     supervised = None
     if rl.algorithm.is_supervised:
         supervised = _build_supervised_job(rl, sources, stored_identity)

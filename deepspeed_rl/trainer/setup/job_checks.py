@@ -272,6 +272,17 @@ def check_pass_rule(
             )
 
 
+def warn_of_unevaluated_ranks(sources: Sequence[Source]) -> None:
+    """Warns where no metric would show whether a reward that ranks is being learned."""
+    for source in sources:
+        if source.reward and source.reward.rank_weights and not source.evaluates:
+            warn_once(
+                f"The ranks of {', '.join(source.reward.rank_weights)} average 0.5 in every step, "
+                "however good the replies are. Only evaluation shows their progress, and "
+                f"{source.title} has none."
+            )
+
+
 def check_tool_calls(
     sources: Sequence[Source],
     tokenizer: PreTrainedTokenizerBase,

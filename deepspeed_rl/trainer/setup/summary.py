@@ -152,7 +152,10 @@ def _describe_workflow(workflow: object) -> str:
 def _describe_reward(source: Source) -> str:
     if not source.reward:
         return "none is set"
-    terms = [f"{weight:g} x {label}" for label, weight in source.reward.weights.items()]
+    terms = []
+    for label, weight in source.reward.weights.items():
+        note = " (in training, ranks that average 0.5)" if source.reward.is_rank(label) else ""
+        terms.append(f"{weight:g} x {label}{note}")
     return " + ".join(terms).removeprefix("1 x ")
 
 
