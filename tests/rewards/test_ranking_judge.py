@@ -9,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import datasets
 import pytest
 import ranks
 import runs
@@ -23,6 +24,7 @@ from deepspeed_rl.rewards.ranking_judge import RankingJudgeScorer
 from deepspeed_rl.rewards.rankings import InvalidRankingError, parse_ranking
 from deepspeed_rl.rewards.scorer import Sample
 from deepspeed_rl.tokenization.vocabulary import Vocabulary
+from deepspeed_rl.trl import GRPOConfig, GRPOTrainer
 from deepspeed_rl.types import PromptImage
 from deepspeed_rl.workflows.tools import ToolUse
 
@@ -427,6 +429,30 @@ def test_a_rank_passes_no_sample(
     (row,) = tiny.read_lines(path)
     assert (row["pass_rate"], row["mean_reward"]) == pytest.approx((pass_rate, mean_reward))
     assert "Only evaluation shows" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_trl_script_takes_the_judge_in_place_of_its_functions(chat_model, server, tmp_path):
+    rollout = {"engine": "stub", "options": {"replies": ["*", "**", "***", "******"]}}
+    args = GRPOConfig(
+        str(tmp_path),
+        max_steps=1,
+        per_device_train_batch_size=4,
+        per_device_eval_batch_size=4,
+        num_generations=4,
+        max_completion_length=40,
+        bf16=False,
+        logging_steps=1,
+        rl={"reward": [server.reward], "rollout": rollout},
+    )
+    rows = datasets.Dataset.from_list([{"prompt": "a"}])
+    with pytest.raises(InputError, match="both set"):
+        GRPOTrainer(str(chat_model), lambda completions, **_: [0] * 4, args, rows)
+    trainer = GRPOTrainer(str(chat_model), args=args, train_dataset=rows, eval_dataset=rows)
+    trainer.train()
+    deviation = statistics.stdev([0, 1 / 3, 2 / 3, 1])
+    assert trainer.state.log_history[0]["reward_std"] == pytest.approx(deviation)
+    assert trainer.evaluate()["eval_reward"] == pytest.approx(0.3)
 
 
 @pytest.mark.slow

@@ -42,7 +42,13 @@ class SamplingTrainer(BaseTrainer):
         environment_factory: UserValue = None,
     ) -> None:
         self._reward_funcs = RewardFuncs(reward_funcs, reward_processing_classes, self.args)
-        if self.needs_rewards and not self._reward_funcs and not environment_factory:
+        own_reward = self.args.get_rl_block().get("reward")
+        if own_reward and self._reward_funcs:
+            raise InputError(
+                "rl.reward and reward_funcs are both set. Put all rewards into one of them. "
+                'In rl.reward, a function is "file.py:function".'
+            )
+        if self.needs_rewards and not (self._reward_funcs or own_reward or environment_factory):
             raise InputError("Pass reward_funcs, or to GRPOTrainer an environment_factory.")
         self.reward_func_names = self._reward_funcs.names
         self._tools = list(tools or ())
