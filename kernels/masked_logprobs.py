@@ -25,6 +25,9 @@ NO_FILTERS = (0.0, 1.0, 0.0)
 # Code that copies or sorts logits takes this many rows at a time.
 SEARCH_ROWS = 64
 WORD_BITS = 32
+# A fused multiply-add would subtract the log-sum-exp from a scaled logit that is not yet rounded.
+# A token that was the only choice would then keep that rounding error, and a gradient.
+LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 
 
 class TokenSets(NamedTuple):
@@ -192,7 +195,7 @@ def masked_forward_triton(
         SOFTCAP=transform.softcap,
         BANS=sets.banned.shape[1],
         BLOCK=BLOCK_SIZE,
-        num_warps=8,
+        **LAUNCH_OPTIONS,
     )
     return logprobs, lse
 
@@ -225,7 +228,7 @@ def masked_backward_triton(
         SOFTCAP=transform.softcap,
         BANS=sets.banned.shape[1],
         BLOCK=BLOCK_SIZE,
-        num_warps=8,
+        **LAUNCH_OPTIONS,
     )
     return logits
 
@@ -268,17 +271,18 @@ def masked_backward_torch(
     gradients: tuple[Tensor, Tensor, Tensor],
     transform: LogitTransform,
 ) -> Tensor:
+    """It normalizes the logits again, since the C++ kernel's log-sum-exp is rounded differently."""
     scale, softcap, temperature = transform
-    entropy, lse, masked_lse = saved
+    entropy = saved[0]
     d_logprobs, d_entropy, d_masked = gradients
     d_target = d_masked[:, None] * (scale / temperature)
-    d_logits = _mask_logits(logits, targets, sets, transform)
-    d_logits.sub_(masked_lse[:, None]).exp_().mul_(-d_target)
+    d_logits = _mask_logits(logits, targets, sets, transform).softmax(1).mul_(-d_target)
     d_logits.scatter_add_(1, targets[:, None], d_target)
     if softcap:
         d_logits *= 1 - (transform.apply(logits) * (temperature / softcap)).square()
     # Most losses read only the masked result. On a GPU, checking for that would wait for it.
     if not logits.is_cpu or d_logprobs.any() or d_entropy.any():
+        lse = transform.apply(logits).float().logsumexp(1)
         d_logits += backward_torch(logits, targets, entropy, lse, d_logprobs, d_entropy, transform)
     return d_logits
 

@@ -81,13 +81,17 @@ def test_the_record_has_the_kept_tokens_or_their_number(backend, dtype):
             assert ids.tolist() == settings.get("suppress_tokens", [])
 
 
-@pytest.mark.parametrize("transform", [LogitTransform(2.0, 0, 0.7), LogitTransform(0.5, 9.0, 0.7)])
-@pytest.mark.parametrize("backend", ["triton", "torch"])
-def test_values_and_gradients_equal_a_masked_log_softmax(backend, transform, monkeypatch):
+def use_backend(backend, monkeypatch):
     for name in "masked_forward", "masked_backward", "find_thresholds":
         function = getattr(masked_logprobs, f"{name}_{backend}")
         monkeypatch.setattr(masked_logprobs, f"{name}_triton", function)
         monkeypatch.setattr(masked_logprobs, f"{name}_torch", function)
+
+
+@pytest.mark.parametrize("transform", [LogitTransform(2.0, 0, 0.7), LogitTransform(0.5, 9.0, 0.7)])
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_values_and_gradients_equal_a_masked_log_softmax(backend, transform, monkeypatch):
+    use_backend(backend, monkeypatch)
     monkeypatch.setattr(logprobs, "CPU_CHUNK", 4)
     monkeypatch.setattr(logprobs, "GPU_CHUNK", 4)
     torch.manual_seed(0)
@@ -125,6 +129,26 @@ def test_values_and_gradients_equal_a_masked_log_softmax(backend, transform, mon
         atol=1e-4,
         rtol=1e-4,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_the_only_choice_has_a_logprob_of_0_and_no_gradient(backend, dtype, monkeypatch):
+    if dtype == torch.bfloat16 and backend == "triton" and DEVICE == "cpu":
+        pytest.skip("Triton's interpreter has no bf16")
+    use_backend(backend, monkeypatch)
+    torch.manual_seed(0)
+    sizes = torch.tensor([1, 30, 1e4, 1e8])[:, None]
+    hidden = (torch.randn(4, 8) * sizes).to(DEVICE, dtype).requires_grad_()
+    weight = torch.randn(40, 8).to(DEVICE, dtype).requires_grad_()
+    ids = np.arange(4, dtype=np.int32)
+    filters = np.full((4, 3), masked_logprobs.NO_FILTERS, np.float32)
+    sets = TokenSets(np.ones(4, np.int64), ids, filters, np.full((4, 8), -1, np.int32))
+    targets = torch.arange(4, device=DEVICE)
+    for transform in LogitTransform(0.3, 0, 0.7), LogitTransform(0.3, 9.0, 0.7):
+        out = token_logprobs(hidden, weight, None, targets, transform, mask=MaskedSoftmax(sets))
+        gradients = torch.autograd.grad(out[2], (hidden, weight), torch.randn(4, device=DEVICE))
+        assert not any(tensor.any() for tensor in (out[2], *gradients))
 
 
 @pytest.mark.gpu

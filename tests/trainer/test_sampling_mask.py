@@ -161,6 +161,22 @@ def test_a_reference_and_a_teacher_that_equal_the_policy_teach_nothing(config):
     assert metrics["entropy"] > 2
 
 
+def test_a_certain_policy_has_no_gradient_from_the_kl_either(config, tmp_path):
+    """With huge logits, a log-sum-exp that was rounded in another way is far off."""
+    rl = config["rl"]
+    model = plain_grpo.load(rl["model"])
+    model.model.norm.weight.data *= 1e5
+    model.save_pretrained(tmp_path / "certain")
+    tiny.tokenizer().save_pretrained(tmp_path / "certain")
+    rl["algorithm"] = {"kl_coef": 0.5, "reference": rl["model"]}
+    rl |= {"steps": 1, "model": str(tmp_path / "certain")}
+    rl["sampling"] |= {"temperature": 0.7, "top_p": 0.8}
+    (metrics,) = Trainer(config).train()
+    assert metrics["sampling_mask/size"] == 1
+    assert metrics["kl"] > 0.1
+    assert metrics["grad_norm"] == 0
+
+
 def test_a_reward_beside_a_divergence_has_the_mask(config):
     rl = config["rl"]
     rl["steps"] = 1
