@@ -1,6 +1,7 @@
 """Fills in `rl.algorithm.teacher_context`: what a teacher is shown around a sample's prompt."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from deepspeed_rl.tokenization.special_tokens import BREAK
 
 PROMPT: ColumnPath = ("prompt",)
 PARAGRAPH_BREAK = "\n\n"
+# This also matches the fields of `str.format`, such as {info[solution]} and {answer:.2f}.
+_BRACED_NAME = re.compile(r"\{(\w+)(?:[.\[!:][^{}]*)?\}")
 
 
 class ContextText(NamedTuple):
@@ -31,6 +34,7 @@ class TeacherTemplate:
 
     Attributes:
         fields: All fields but the prompt, in order.
+        text_braces: The single braces that are no field, as in \\boxed{x}, each with its name.
     """
 
     def __init__(self, paragraphs: Sequence[str], prompt_path: ColumnPath | None = None) -> None:
@@ -48,6 +52,14 @@ class TeacherTemplate:
             )
         self.fields = list(dict.fromkeys(_list_fields(pieces)))
         self.has_text_before_prompt = PROMPT in pieces[1:]
+        self.text_braces = {
+            match[0]: match[1]
+            for text in paragraphs
+            # Doubled braces are text on purpose.
+            for piece in split_template(text.replace("{{", " "))
+            if isinstance(piece, str)
+            for match in _BRACED_NAME.finditer(piece)
+        }
 
     def fill(self, look_up: Callable[[ColumnPath], object]) -> ContextText | None:
         """Returns None if the template has fields, and no paragraph with one can be filled."""
@@ -75,12 +87,15 @@ def _list_fields(pieces: Sequence[str | ColumnPath]) -> list[ColumnPath]:
 
 
 def _to_text(value: object) -> str:
-    """Returns "" for an empty cell. A solution that is stored as messages gives their texts."""
+    """Returns "" for an empty cell. A list of messages or of texts gives a line for each."""
     value = normalize_structure(value)
     if value is None or value == [] or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value):
-        value = "\n".join(extract_text(message.get("content")) for message in value)
+        value = [extract_text(message.get("content")) for message in value]
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        # A list's own text would double the backslashes of LaTeX, and escape a program's lines.
+        value = "\n".join(value)
     text = str(value)
     return text if text.strip() else ""
 

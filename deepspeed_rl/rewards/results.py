@@ -58,6 +58,8 @@ def parse_sample_result(
     # A number is logged, as under any other key.
     if feedback is None or isinstance(feedback, int | float):
         return score
+    if isinstance(feedback, list | tuple):
+        feedback = "\n".join(map(str, feedback))
     return score._replace(feedback=str(feedback))
 
 

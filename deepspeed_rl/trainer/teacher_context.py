@@ -10,7 +10,7 @@ import torch
 from deepspeed_rl.config.algorithm import FEEDBACK_FIELD, SIBLING_FIELD
 from deepspeed_rl.config.settings import Settings
 from deepspeed_rl.data.columns import ColumnPath, format_path, get_column
-from deepspeed_rl.data.teacher_template import ContextText, TeacherTemplate, has_value
+from deepspeed_rl.data.teacher_template import PROMPT, ContextText, TeacherTemplate, has_value
 from deepspeed_rl.distributed import collectives
 from deepspeed_rl.errors import InputError, suggest, warn_once
 from deepspeed_rl.model.io.loading import ModelSource
@@ -66,6 +66,7 @@ class TeacherContext:
             prompt_path = source.table.prompt_path if source.table else None
             template = TeacherTemplate(rl.algorithm.context_paragraphs, prompt_path)
             self._templates.append(_SourceTemplate(template, _list_graded_fields(template, source)))
+            _check_text_braces(template, source)
             self._check_placement(template, source, bool(model_source.images))
         if not any(source.lacks_data for source in sources):
             self._check_fields()
@@ -214,6 +215,19 @@ class TeacherContext:
 def _read_field(row: Mapping[str, object], answer: object, path: ColumnPath) -> object:
     value = get_column(row, path)
     return answer if value is None and path == _ANSWER else value
+
+
+def _check_text_braces(template: TeacherTemplate, source: Source) -> None:
+    """The teacher would read a field's name in place of its value, and so learn nothing from it."""
+    names = {*_ANSWER, *PROMPT, FEEDBACK_FIELD, SIBLING_FIELD}
+    names.update(source.table.columns if source.table else ())
+    for braces, name in template.text_braces.items():
+        if name in names:
+            raise InputError(
+                f"{braces} in {_KEY} would stay text. A field is {{{name}}} or {{{name}.key}}, and "
+                f"after a backslash's command, as in LaTeX, it is {{{{{{{name}}}}}}}. To keep the "
+                f"braces as text, write {{{braces}}}."
+            )
 
 
 def _list_graded_fields(template: TeacherTemplate, source: Source) -> list[ColumnPath]:

@@ -298,6 +298,16 @@ def test_a_built_in_reward_says_what_it_read_and_a_long_context_is_counted(read_
     assert metrics["grad_norm"] == 0
 
 
+def test_latex_and_a_list_of_feedback_reach_the_teacher_as_written(read_by_teacher, chatml):
+    def grade(completions, **_):
+        return [{"score": 0, "feedback": ["No \\pi.", "No box."]} for _ in completions]
+
+    context = "\\boxed{{{answer}}} \\boxed{{answer}} \\frac{a}{b} {feedback}"
+    _, (tokens,) = read_by_teacher(context, [{"prompt": "Q", "answer": "42"}], reward=grade)
+    added = "\\boxed{42} \\boxed{answer} \\frac{a}{b} No \\pi.\nNo box."
+    assert chatml.decode(tokens) == f"Q\n\n{added}ok<eos>"
+
+
 def test_the_context_enters_the_first_turn_of_an_episode_with_tools(read_by_teacher, chatml):
     def ping() -> str:
         """Answers."""
@@ -343,12 +353,13 @@ def test_the_teacher_sees_the_images_too(chat_config, tmp_path):
         (["Be brief."], ("", "\n\nBe brief.")),
         (["{a}: {}", "x^{a} \\boxed{a} {{a}}"], ("0: ", "\n\nx^{a} \\boxed{a} {a}")),
         (["Hint {none} {prompt}", "{chat}", "Go."], ("", "\n\nhi\n\nGo.")),
+        (["{steps}"], ("", "\n\n\\pi\n= 3")),
         (["{none}", "{nan}", "{blank}", "Go."], None),
     ],
 )
 def test_a_paragraph_with_an_empty_field_is_left_out(paragraphs, expected):
     chat = [{"role": "assistant", "content": "hi"}]
-    row = {"a": 0, "nan": float("nan"), "blank": " ", "chat": chat}
+    row = {"a": 0, "nan": float("nan"), "blank": " ", "chat": chat, "steps": ["\\pi", "= 3"]}
     assert TeacherTemplate(paragraphs).fill(lambda path: row.get(path[0])) == expected
 
 
@@ -356,6 +367,9 @@ def test_a_paragraph_with_an_empty_field_is_left_out(paragraphs, expected):
     ("algorithm", "rl", "message"),
     [
         ({"teacher_context": "{solutoin}"}, {}, "no row of this run has anything.*'solution'"),
+        ({"teacher_context": "It is \\boxed{answer}"}, {}, "would stay text"),
+        ({"teacher_context": "Hint:\\n{solution}"}, {}, "would stay text"),
+        ({"teacher_context": "{solution} {solution[0]}"}, {}, "would stay text"),
         ({"teacher_context": None}, {}, "knows no more than the policy"),
         ({"teacher_context": "{prompt} "}, {}, "adds nothing"),
         ({"teacher_context": "{} {prompt} a"}, {}, "prompt twice"),
