@@ -293,3 +293,14 @@ def test_a_teacher_without_a_tower_is_refused_for_images(config, tmp_path):
     config["rl"] |= {"model": student, "data": {}, "algorithm": PURE | {"teacher": str(teacher)}}
     with pytest.raises(InputError, match=r"rl\.algorithm\.teacher: .*text' takes only text"):
         Trainer(config, data=[{"prompt": "How many?", "image": tiny_vlm.noise(56, 56)}])
+
+
+def test_a_teacher_whose_processor_makes_other_pixels_is_refused(config, tmp_path):
+    student, teacher = (tiny_vlm.save(tiny_vlm.KINDS[0], tmp_path / name) for name in "st")
+    config["rl"] |= {"model": student, "data": {}, "algorithm": PURE | {"teacher": teacher}}
+    rows = [{"prompt": "How many?", "image": tiny_vlm.noise(56, 56)}]
+    Trainer(config, data=rows)
+    file = Path(teacher, "preprocessor_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"image_std": [1, 1, 1]}))
+    with pytest.raises(InputError, match=r"t' has image_std \[1, 1, 1\]"):
+        Trainer(config, data=rows)

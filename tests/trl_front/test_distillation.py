@@ -3,6 +3,7 @@
 import copy
 import shutil
 
+import architectures
 import datasets
 import plain_grpo
 import pytest
@@ -15,6 +16,7 @@ from transformers import TrainerCallback
 from deepspeed_rl import Trainer
 from deepspeed_rl import trl as front
 from deepspeed_rl.errors import InputError
+from deepspeed_rl.model import policy
 
 pytest.importorskip("trl")
 pytest.importorskip("peft")
@@ -157,7 +159,7 @@ def test_a_teacher_that_cannot_be_used_is_refused_by_name(models, tmp_path):
         construct(name).teacher_models = {None: larger}
 
 
-def test_a_teacher_stays_a_name_unless_a_run_could_not_load_it(models, tmp_path, caplog):
+def test_a_teacher_stays_a_name_unless_a_run_could_not_load_it(models, tmp_path):
     def find_loaded(teacher, tokenizer=None, **fields):
         tokenizer = tokenizer or tiny.tokenizer()
         args = front.DistillationConfig(tmp_path / "out", max_steps=1, **fields)
@@ -175,7 +177,6 @@ def test_a_teacher_stays_a_name_unless_a_run_could_not_load_it(models, tmp_path,
     assert find_loaded(name, longer)
     tiny.model().save_pretrained(tmp_path / "bare")
     assert find_loaded(tmp_path / "bare")
-    assert "bare' has no tokenizer" in caplog.text
     # `save_model` would make the student its own teacher.
     shutil.copytree(name, tmp_path / "out", dirs_exist_ok=True)
     assert find_loaded(tmp_path / "out")
@@ -219,3 +220,27 @@ def test_a_row_keeps_teacher_id_among_the_used_columns(models, tmp_path):
     names = str(models / "model"), str(models / "teacher")
     front.DistillationTrainer(*names, args, rows, rows, environment_factory=Environment).evaluate()
     assert seen == [{"prompt", "teacher_id"}]
+
+
+@pytest.mark.slow
+def test_a_bare_teacher_that_pads_evaluates_within_the_token_budget(
+    models, tmp_path, monkeypatch, caplog
+):
+    sizes = []
+    compute_logits = policy.compute_plain_logits
+
+    def spy(model, input_ids):
+        sizes.append(input_ids.numel())
+        return compute_logits(model, input_ids)
+
+    monkeypatch.setattr(policy, "compute_plain_logits", spy)
+    plain_grpo.load(architectures.save("bloom", {}, tmp_path / "t")).save_pretrained(
+        tmp_path / "bare"
+    )
+    rows = datasets.Dataset.from_list([{"prompt": "1" * n + "="} for n in (14, 1, 1, 1)])
+    fields = {"max_steps": 1, "max_completion_length": 2, "bf16": False, "use_cpu": True}
+    args = front.DistillationConfig(tmp_path / "out", rl={"micro_batch_tokens": 28}, **fields)
+    names = str(models / "model"), str(tmp_path / "bare")
+    assert front.DistillationTrainer(*names, args, rows, rows).evaluate()["eval_loss"] > 0
+    assert max(sizes) <= 28
+    assert caplog.text.count("tokenizer") == caplog.text.count("bare' has no tokenizer") == 1

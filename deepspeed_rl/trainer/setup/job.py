@@ -365,7 +365,7 @@ def prepare_job(
     # Only the data has shown whether the run has images.
     image_reader = images.get_reader_if_used() if images else None
     if image_reader:
-        job_checks.check_image_support(config, teacher)
+        job_checks.check_image_support(config, teacher, image_reader.processor)
     stop_ids = supervised.stop_ids if supervised else ()
     if objects.conventions:
         # The other trainer's saved model stops where its samples did.

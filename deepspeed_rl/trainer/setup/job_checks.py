@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from deepspeed_rl.config.deepspeed_part import DeepSpeedSettings
 from deepspeed_rl.config.reading import Config
@@ -25,6 +26,18 @@ from deepspeed_rl.monitoring.folder import RUN_CONFIG_FILE
 from deepspeed_rl.monitoring.logs import History
 from deepspeed_rl.plugins import read_api_key
 from deepspeed_rl.workflows.sources import Source, UserObjects
+
+# These decide what an image processor's values mean. Limits on an image's size do not.
+_PIXEL_SETTINGS = (
+    "do_rescale",
+    "rescale_factor",
+    "do_normalize",
+    "image_mean",
+    "image_std",
+    "patch_size",
+    "temporal_patch_size",
+    "merge_size",
+)
 
 
 def check_quantization(
@@ -185,7 +198,10 @@ def check_loaded_teacher(
     try:
         teacher_tokenizer = load_tokenizer(name)
     except InputError:
-        warn_once("The loaded teacher's tokenizer was not found, so its tokens are not compared.")
+        warn_once(
+            f"The loaded teacher {name!r} has no tokenizer, so only the size of its vocabulary is "
+            "compared with the policy's."
+        )
     else:
         _check_teachers_tokens(f"The loaded teacher {name!r}", teacher_tokenizer, tokenizer)
     return limits._replace(context=min(limits.context, other_limits.context))
@@ -206,7 +222,9 @@ def _check_teachers_tokens(
             )
 
 
-def check_image_support(config: Config, loaded_teacher: PreTrainedModel | None) -> None:
+def check_image_support(
+    config: Config, loaded_teacher: PreTrainedModel | None, processor: ProcessorMixin
+) -> None:
     """In a run with images, checks that the teacher, the critic and the reference take them."""
     model_configs = {
         key: load_config(config.model_path(name))
@@ -220,6 +238,31 @@ def check_image_support(config: Config, loaded_teacher: PreTrainedModel | None) 
             raise InputError(
                 f"rl.algorithm.{key}: {model_config.name_or_path!r} takes only text, and this run "
                 "has images. Choose a vision-language model with the policy's processor."
+            )
+    if "teacher" in model_configs:
+        _check_teachers_processor(model_configs["teacher"], processor)
+
+
+def _check_teachers_processor(teacher: PreTrainedConfig, processor: ProcessorMixin) -> None:
+    """The teacher gets the pixels that the policy's `processor` has made."""
+    from deepspeed_rl.multimodal.image_reader import load_processor
+
+    name = teacher.name_or_path
+    try:
+        own_processor = load_processor(name, teacher)
+    except InputError:
+        warn_once(f"The teacher {name!r} has no image processor to compare with the policy's.")
+        return
+    for key in _PIXEL_SETTINGS:
+        own, policys = (
+            # A saved tuple is loaded as a list.
+            np.asarray(getattr(each.image_processor, key, None)).tolist()
+            for each in (own_processor, processor)
+        )
+        if own != policys:
+            raise InputError(
+                f"rl.algorithm.teacher: the image processor of {name!r} has {key} {own}, and the "
+                f"policy's has {policys}. Choose a model with the policy's processor."
             )
 
 

@@ -101,11 +101,6 @@ class HeldTeacher:
         """Returns True if the teacher's tokenizer has them all. A script may have added some."""
         name = self._loader.name
         teacher_ids = self._read_token_ids()
-        if not teacher_ids:
-            warn_once(
-                f"teacher_model {name!r} has no tokenizer, so only the size of its vocabulary is "
-                "compared with the student's."
-            )
         taken_ids = set(teacher_ids.values())
         for token, token_id in sorted(student_ids.items()):
             is_new = token not in teacher_ids and token_id not in taken_ids
@@ -117,6 +112,7 @@ class HeldTeacher:
         return student_ids.keys() <= teacher_ids.keys()
 
     def _read_token_ids(self) -> dict[str, int]:
+        """Returns {} for a teacher without a tokenizer, of which the run warns."""
         loader = self._loader
         if not loader.name:
             return {}

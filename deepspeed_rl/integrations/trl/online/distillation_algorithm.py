@@ -33,6 +33,11 @@ class DistillationAlgorithm(OnlineAlgorithm):
         return super()._has_eval_loss and self._written_algorithm.keys().isdisjoint(OWN_LOSS_KEYS)
 
     @property
+    def _is_evaluation_padded(self) -> bool:
+        assert self._use_teacher
+        return DivergenceLoss(self._use_teacher, self.settings).is_teacher_padded
+
+    @property
     def _loss_type(self) -> str:
         """TRL averages over all tokens of an update, and in an evaluation over a rank's batch."""
         return "dapo" if self._is_training else "bnpo"

@@ -111,6 +111,11 @@ class OnlineAlgorithm(Algorithm):
         return self._written_algorithm.keys().isdisjoint(("advantage", "loss", "teacher"))
 
     @property
+    def _is_evaluation_padded(self) -> bool:
+        """True if a model that pads its rows reads the policy's micro-batches for `eval_loss`."""
+        return False
+
+    @property
     def _loss_type(self) -> str:
         """The name of the average, among GRPO's `loss_type`s."""
         return "grpo"
@@ -402,7 +407,11 @@ class OnlineAlgorithm(Algorithm):
         mask, update_values = self._select(*self._weigh_actions(self._shares[0]))
         self._without_gradient = [torch.zeros_like(mask)]
         micro_batches = self._data.pack(
-            mask, policy.spec, {**values, **update_values}, replays_experts=True
+            mask,
+            policy.spec,
+            {**values, **update_values},
+            replays_experts=True,
+            is_padded=self._is_evaluation_padded,
         )
         self.begin_update(0, micro_batches, policy)
         loss = torch.zeros((), device=self._data.device)
