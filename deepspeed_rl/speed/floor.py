@@ -51,6 +51,13 @@ class Replies(NamedTuple):
             int(self.lengths.sum()),
         )
 
+    def split_groups(self, size: int) -> "Replies":
+        """Gives every `size` replies of a group a copy of its prompt. `groups` is sorted."""
+        places = np.arange(len(self.groups)) - np.searchsorted(self.groups, self.groups)
+        is_first = places % size == 0
+        prompt_lengths = self.prompt_lengths[self.groups[is_first]]
+        return Replies(prompt_lengths, is_first.cumsum() - 1, self.lengths)
+
 
 def group_replies(lengths: Sequence[int], samples: int, prompt_length: int) -> Replies:
     """Gives every `samples` replies in turn one prompt."""
@@ -82,6 +89,12 @@ def count_training_flops(model: ModelCost, tokens: PassTokens) -> float:
     return 3 * count_forward_flops(model, tokens) - 2 * frozen
 
 
+def count_weight_bytes(model: ModelCost, tokens: float | Floats) -> Floats:
+    """Returns what a pass over so many tokens reads. They choose their experts evenly."""
+    touched_share = 1 - np.power(1 - model.chosen_share, tokens)
+    return np.asarray(model.dense_bytes + touched_share * model.expert_bytes, np.float64)
+
+
 def compute_decode_seconds(
     model: ModelCost, replies: Replies, rates: Rates, copies: int = 1
 ) -> float:
@@ -92,12 +105,10 @@ def compute_decode_seconds(
             parallelism or stale groups. The result is this batch's part of their time.
     """
     rows = _sum_running(replies.lengths)
-    # The rows are taken to choose their experts evenly.
-    touched_share = 1 - (1 - model.chosen_share) ** (copies * rows)
-    moved = (model.dense_bytes + touched_share * model.expert_bytes) / copies
+    moved = count_weight_bytes(model, copies * rows) / copies
     moved += 2 * model.state_bytes * rows
     for attention in model.attention:
-        moved += attention.kv_bytes * _count_cached_tokens(replies, rows, attention.window)
+        moved += attention.kv_bytes * count_cached_tokens(replies, attention.window)
     flops = (model.token_flops + 2 * model.head_weights) * rows
     return float(np.maximum(moved / rates.bandwidth, flops / rates.flops).sum())
 
@@ -114,8 +125,9 @@ def _sum_running(lengths: Ints, values: Ints | None = None) -> Floats:
     return ending[::-1].cumsum(dtype=np.float64)[::-1]
 
 
-def _count_cached_tokens(replies: Replies, rows: Floats, window: float) -> Floats:
+def count_cached_tokens(replies: Replies, window: float) -> Floats:
     """Returns the distinct tokens that each decode step attends to."""
+    rows = _sum_running(replies.lengths)
     steps = np.arange(len(rows))
     group_lengths = np.zeros_like(replies.prompt_lengths)
     np.maximum.at(group_lengths, replies.groups, replies.lengths)

@@ -11,6 +11,9 @@ from deepspeed_rl import Trainer, cli
 from deepspeed_rl.config.reading import read_config
 from deepspeed_rl.machine.cards import CARDS, find_card
 from deepspeed_rl.memory.holdings import Cluster
+from deepspeed_rl.model.spec import AttentionShape
+from deepspeed_rl.speed.decode_attention import compute_attention_seconds
+from deepspeed_rl.speed.floor import group_replies
 from deepspeed_rl.speed.rates import Rates, find_rates
 from deepspeed_rl.trainer.setup.job import prepare_job
 from deepspeed_rl.trainer.setup.step_estimate import StepEstimate
@@ -33,9 +36,9 @@ FORWARD = LAYERS_FORWARD + 4 * 2 * HEAD * 4 * 8 / RATES.flops
 PREFILL = 4 * (2 * LAYERS * 6 + PAIR_FLOPS * 6 * 6 / 2) / RATES.flops
 
 
-def decode_seconds(groups):
-    """At these rates the bytes decide, up to 16 rows."""
-    cached_tokens = sum(groups * (6 + 4 * step) for step in range(8))
+def decode_seconds(groups, prompt_reads=1):
+    """At these rates the bytes decide, up to 16 rows. In so few, each row reads its prompt."""
+    cached_tokens = sum(groups * (6 * prompt_reads + 4 * step) for step in range(8))
     return (8 * 4 * (LAYERS + HEAD) + KV_BYTES * cached_tokens) / RATES.bandwidth
 
 
@@ -74,7 +77,7 @@ def estimate(prepare):
 def test_plain_grpo(estimate):
     rollout, update = estimate().values()
     assert rollout.floor == pytest.approx(PREFILL + decode_seconds(4))
-    assert rollout.estimate == pytest.approx(rollout.floor / 0.6)
+    assert rollout.estimate == pytest.approx((PREFILL + decode_seconds(4, 4)) / 0.6)
     assert update.floor == pytest.approx(3 * FORWARD)
     assert update.estimate == pytest.approx(update.floor / 0.6)
 
@@ -85,7 +88,7 @@ def test_the_plan_adds_to_the_estimate_and_not_to_the_floor(estimate):
     assert phases["update"].estimate == pytest.approx((3 * FORWARD + LAYERS_FORWARD) / 0.6)
     # A group takes 38 tokens, so two fit.
     assert phases["rollout"].floor == pytest.approx(PREFILL + decode_seconds(4))
-    assert phases["rollout"].estimate == pytest.approx((PREFILL + 2 * decode_seconds(2)) / 0.6)
+    assert phases["rollout"].estimate == pytest.approx((PREFILL + 2 * decode_seconds(2, 4)) / 0.6)
     assert "8 fit at once" in phases["rollout"].note
 
 
@@ -95,7 +98,7 @@ def test_the_plan_adds_to_the_estimate_and_not_to_the_floor(estimate):
 )
 def test_each_limit_on_the_batch_makes_waves(estimate, limit):
     rollout = estimate(f"rl.{limit}")["rollout"]
-    assert rollout.estimate == pytest.approx((PREFILL + 2 * decode_seconds(2)) / 0.6)
+    assert rollout.estimate == pytest.approx((PREFILL + 2 * decode_seconds(2, 4)) / 0.6)
 
 
 def test_an_environments_pool_makes_waves(estimate, config):
@@ -165,6 +168,51 @@ def test_a_model_that_may_fall_back(estimate, describe, config, tmp_path, tokeni
     untraced.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0}
     assert "may fall back" in describe(save(untraced))
     assert estimate(save(untraced))["update"].floor == pytest.approx(3 * FORWARD)
+
+
+def test_tensor_parallel_ranks_beyond_the_kv_heads_read_the_same_cache(estimate):
+    settings = "zero_optimization.stage=3", "rl.rollout.tensor_parallel=4"
+    weights = 8 * 4 * (LAYERS + HEAD) / RATES.bandwidth
+    cache = decode_seconds(4, 4) - weights
+    rollout = estimate(*settings, ranks=4)["rollout"]
+    assert rollout.estimate == pytest.approx(((PREFILL + weights) / 4 + cache / 2) / 0.6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "groups", "has_cascade", "numbers"),
+    [
+        # A group is 12 replies of 2 tokens to a prompt of 100. Its own tokens are read 12 times.
+        ({}, 6, True, 32 * 6 * (2 * 2 * 100 + 12)),
+        ({"kv_source": "another"}, 6, True, 32 * 6 * (2 * 2 * 100 + 12)),
+        ({}, 5, True, 32 * 5 * (12 * 2 * 100 + 12)),
+        ({}, 6, False, 32 * 6 * (12 * 2 * 100 + 12)),
+        ({"window": 50}, 6, True, 32 * 6 * 12 * 2 * 50),
+        ({"latent": (8, 12)}, 6, True, 12 * 6 * (12 * 2 * 100 + 12)),
+    ],
+)
+def test_only_cascade_attention_shares_the_reading_of_a_prompt(
+    changes, groups, has_cascade, numbers
+):
+    layers = 3 * [AttentionShape(2, 8, torch.bfloat16, value_dim=8, heads=4, **changes)]
+    replies = group_replies([2] * 12 * groups, 12, 100)
+    seconds = compute_attention_seconds(layers, replies, Rates(1, 1e18), has_cascade)
+    assert seconds == 3 * 2 * numbers
+
+
+def test_small_micro_batches_are_bound_by_the_weights_and_their_gradients(estimate):
+    def update_seconds(size):
+        setting = f"train_micro_batch_size_per_gpu={size}"
+        return estimate(setting, rates=Rates(1, 1e18))["update"].estimate
+
+    # There are 16 micro-batches instead of 8, and each moves the model four times.
+    more_bytes = 8 * 4 * 4 * (LAYERS + HEAD)
+    assert update_seconds(1) - update_seconds(2) == pytest.approx(more_bytes / 0.6)
+
+
+def test_latent_attention_can_be_bound_by_its_operations():
+    layer = AttentionShape(128, 192, torch.bfloat16, latent=(512, 576), value_dim=128, heads=128)
+    seconds = compute_attention_seconds([layer], group_replies([1], 1, 100), Rates(1, 37), True)
+    assert seconds == pytest.approx(100 * 128 * 2 * (576 + 512) / 37)
 
 
 def test_a_reference_that_only_teaches_runs_once(estimate):

@@ -12,6 +12,7 @@ from deepspeed_rl.memory.usage import format_bytes
 from deepspeed_rl.model.spec import ModelSpec
 from deepspeed_rl.rollout.factory import is_scripted
 from deepspeed_rl.speed import floor
+from deepspeed_rl.speed.decode_attention import compute_attention_seconds
 from deepspeed_rl.speed.model_cost import ModelCost
 from deepspeed_rl.speed.rates import Rates
 from deepspeed_rl.speed.run_costs import count_run_costs
@@ -181,7 +182,7 @@ class StepEstimate:
         # With stale groups, the next steps' rows fill whatever room is left.
         waves = math.ceil(copies * rows / fitting_rows)
         wave = self._make_replies(math.ceil(copies * rows / waves))
-        wave_seconds = floor.compute_decode_seconds(policy, wave, rates) / EFFICIENCY
+        wave_seconds = self._compute_wave_seconds(wave, rates) / EFFICIENCY
         if self._holdings.on_gpu:
             num_layers = len(self._holdings.policy.spec.layers)
             # Without a CUDA graph, the host launches every layer of every decode step.
@@ -192,6 +193,24 @@ class StepEstimate:
         if fitting_rows < rows:
             note += f", of which {fitting_rows:,} fit at once"
         return Phase("rollout", least, prefill / EFFICIENCY + wave_seconds * waves / copies, note)
+
+    def _compute_wave_seconds(self, wave: floor.Replies, group_rates: Rates) -> float:
+        """The products with the weights and attention are kernels that run one after the other."""
+        holdings = self._holdings
+        spec = holdings.policy.spec
+        tp_size = holdings.tensor_parallel
+        policy = self._costs.policy
+        if tp_size > 1:
+            from deepspeed_rl.model.tensor_parallel import TensorParallelPlan
+
+            spec = TensorParallelPlan(holdings.policy.skeleton, spec, 0, tp_size).shard_spec(spec)
+            # Every rank of the group rewrites all the recurrent states.
+            policy = policy._replace(state_bytes=tp_size * policy.state_bytes)
+        if spec.attention:
+            policy = policy._replace(attention=[])
+        has_cascade = holdings.on_gpu and self._rl.fast_paths.cascade_attention
+        seconds = compute_attention_seconds(spec.attention.values(), wave, self._rates, has_cascade)
+        return seconds + floor.compute_decode_seconds(policy, wave, group_rates)
 
     def _list_model_work(self) -> list[_ModelWork]:
         algorithm = self._rl.algorithm
@@ -244,6 +263,7 @@ class StepEstimate:
         if epochs and self._plan.batches.is_checkpointed:
             seconds += recomputed / self._rates.flops
             note += ", checkpointed"
+        seconds = max(seconds, self._count_weight_bytes(work, epochs) / self._rates.bandwidth)
         if work.optimizer:
             # Each optimizer step reads and writes its states.
             moved = epochs * self._mini_batches * 2 * work.optimizer.states
@@ -254,6 +274,15 @@ class StepEstimate:
             launch_seconds = self._count_micro_batches() * layer_passes * LAUNCH_LAYER_SECONDS
             seconds = max(seconds, launch_seconds)
         return Phase(work.name, least, seconds, note)
+
+    def _count_weight_bytes(self, work: _ModelWork, epochs: int) -> float:
+        """Each pass reads the weights, which bounds a small micro-batch, above all with experts."""
+        micro_batches = self._count_micro_batches()
+        size = float(floor.count_weight_bytes(work.cost, self._num_tokens / micro_batches))
+        # A backward pass also reads and writes the gradients.
+        gradients = 2 * work.cost.trained_weights / work.cost.active_weights
+        training = 2 + self._plan.batches.is_checkpointed + gradients
+        return micro_batches * (work.forwards + epochs * training) * size
 
     def _estimate_traffic(self, link: float, all_work: list[_ModelWork]) -> Phase:
         """Counts the numbers that a rank receives in a ring."""

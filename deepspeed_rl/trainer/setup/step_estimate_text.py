@@ -106,6 +106,8 @@ def _list_omissions(job: Job, plan: MemoryPlan, rates: Rates) -> Iterator[str]:
         yield "the mixers' own code, which repeats a shared prompt and may go token by token"
     if holdings.is_quantized:
         yield "unpacking the weights in 4 bits"
+    if holdings.tensor_parallel > 1:
+        yield "reading the weights that tensor_parallel leaves whole on every rank"
     has_offload = any(offloads(job.deepspeed.config, what) for what in ("optimizer", "param"))
     if has_offload or plan.batches.activation_offload_bytes:
         yield "offloading"
