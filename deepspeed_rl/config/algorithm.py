@@ -4,13 +4,11 @@ The defaults are GRPO's.
 """
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from deepspeed_rl.algorithms.advantages import ADVANTAGES, GROUP_ADVANTAGES
-from deepspeed_rl.algorithms.losses import LOSSES
 from deepspeed_rl.config.fields import setting
-from deepspeed_rl.errors import InputError, suggest
+from deepspeed_rl.errors import InputError
 
 # This bound keeps infinity out of a setting that has no natural limit.
 MAX_VALUE = 1e9
@@ -40,21 +38,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # These train on the data's own replies.
 SUPERVISED_PRESETS = ("sft", "dpo")
-# Only DPO reads the first keys, and of the others it reads only the second.
-_DPO_KEYS = ("beta", "loss_type", "loss_weights", "label_smoothing")
-_SHARED_KEYS = ("name", "updates", "epochs", "reference")
-# These keys only shape the loss of an advantage.
-_ADVANTAGE_LOSS_KEYS = (
-    "whiten",
-    "loss",
-    "clip_low",
-    "clip_high",
-    "dual_clip",
-    "max_ratio",
-    "correction",
-    "correction_mode",
-    "correction_limit",
-)
 SMOOTHED_LOSSES = ("robust", "exo_pair", "udpo", "aot", "aot_unpaired")
 # These are the switches that any preset sets.
 PRESET_KEYS = tuple(dict.fromkeys(key for preset in PRESETS.values() for key in preset))
@@ -313,40 +296,16 @@ class AlgorithmSettings:
     @property
     def weighted_loss_types(self) -> list[tuple[str, float]]:
         """DPO's losses, each with its weight."""
-        names = self._loss_types
+        names = self.loss_types
         return list(zip(names, self.loss_weights or [1.0] * len(names), strict=True))
 
     @property
-    def _loss_types(self) -> list[str]:
+    def loss_types(self) -> list[str]:
+        """The names of DPO's losses."""
         return [self.loss_type] if isinstance(self.loss_type, str) else list(self.loss_type)
 
     def resolve_overlong_buffer(self, max_new_tokens: int) -> int:
         return self.overlong_buffer or max(1, max_new_tokens // 5)
-
-    def check(
-        self, group_size: int, is_greedy: bool, max_new_tokens: int, can_be_stale: bool
-    ) -> None:
-        """Raises InputError for settings that cannot work, cannot learn or would have no effect."""
-        self._check_names()
-        buffer = self.overlong_buffer
-        if buffer is not None and not 1 <= buffer <= max_new_tokens:
-            raise InputError(
-                f"rl.algorithm.overlong_buffer must lie in [1, {max_new_tokens}]; got {buffer}."
-            )
-        if not self.is_paired:
-            self._check_sampling(group_size, is_greedy)
-        conflict = (
-            self._find_foreign_key()
-            or self._find_dpo_conflict()
-            or self._find_teacher_conflict()
-            or self._find_context_conflict()
-            or self._find_divergence_conflict()
-            or self._find_sft_conflict(group_size, can_be_stale)
-            or self._find_advantage_conflict()
-            or self._find_loss_conflict(can_be_stale)
-        )
-        if conflict:
-            raise InputError(f"rl.algorithm.{conflict}.")
 
     def check_warmup(self, steps: int) -> None:
         """Raises InputError if only the critic would learn in a run of this many steps."""
@@ -356,186 +315,6 @@ class AlgorithmSettings:
             )
 
     @property
-    def _has_custom_advantage(self) -> bool:
+    def has_custom_advantage(self) -> bool:
+        """True if the advantage is a user's function."""
         return ":" in self.advantage
-
-    def _check_names(self) -> None:
-        if self.name not in PRESETS:
-            raise InputError(
-                f"Unknown algorithm {self.name!r} in rl.algorithm.name. "
-                f"{suggest(self.name, PRESETS)}"
-            )
-        for key, known in ("advantage", ADVANTAGES), ("loss", LOSSES):
-            value = getattr(self, key)
-            if value not in known and ":" not in value:
-                raise InputError(
-                    f"Unknown {key} {value!r} in rl.algorithm.{key}. {suggest(value, known)}"
-                )
-
-    def _check_sampling(self, group_size: int, is_greedy: bool) -> None:
-        if group_size < 2 and (self.advantage in GROUP_ADVANTAGES or self.dynamic_sampling):
-            cause = f'advantage "{self.advantage}"'
-            if self.dynamic_sampling:
-                cause = "dynamic_sampling"
-            raise InputError(
-                f'With rl.algorithm.name "{self.name}", {cause} compares the samples of a prompt, '
-                "so one sample teaches nothing. "
-                "Set rl.sampling.n_samples_per_prompt to 2 or more."
-            )
-        if group_size < 2 and self.has_context_field(SIBLING_FIELD):
-            raise InputError(
-                f"{{{SIBLING_FIELD}}} in rl.algorithm.teacher_context is another sample of the "
-                "same prompt. Set rl.sampling.n_samples_per_prompt to 2 or more."
-            )
-        allows_greedy = self.advantage in ("teacher", "one") or self._has_custom_advantage
-        if is_greedy and (group_size > 1 or not allows_greedy):
-            raise InputError(
-                f"{self.name} learns from differences between samples, and greedy ones are all "
-                "alike. Set rl.sampling.temperature above 0, and top_k to anything but 1."
-            )
-
-    # Each of the following returns a message that begins with the key at fault, or None.
-
-    def _find_foreign_key(self) -> str | None:
-        if self.reference and not self.needs_reference:
-            return 'reference has no effect unless kl_coef is set, or name is "dpo"'
-        defaults = AlgorithmSettings()
-        for key in (field.name for field in fields(self)):
-            if key in _SHARED_KEYS or getattr(self, key) == getattr(defaults, key):
-                continue
-            if self.is_paired and key not in _DPO_KEYS:
-                own_keys = ", ".join(_DPO_KEYS)
-                return f'{key} has no effect in "dpo", whose keys are {own_keys}. Remove it'
-            if not self.is_paired and key in _DPO_KEYS:
-                advice = {"beta": "Set kl_coef", "loss_type": "Set loss and average"}
-                return f'{key} has no effect unless name is "dpo". {advice.get(key, "Remove it")}'
-        return None
-
-    def _find_dpo_conflict(self) -> str | None:
-        if not self.is_paired:
-            return None
-        from deepspeed_rl.algorithms.pair_losses import ALL_PAIR_LOSSES, PAIR_LOSSES
-
-        names = self._loss_types
-        for name in names:
-            if name not in ALL_PAIR_LOSSES:
-                return f"loss_type {name!r} is unknown. Choose from: {', '.join(PAIR_LOSSES)}"
-        if not names:
-            return "loss_type is empty. Name a loss"
-        weights = self.loss_weights
-        if weights is not None and len(weights) != len(names):
-            return f"loss_weights has {len(weights)} weights for the {len(names)} in loss_type"
-        if weights and not (any(weights) and all(0 <= each <= MAX_VALUE for each in weights)):
-            return f"loss_weights must not be negative, or all 0; got {weights}"
-        if self.label_smoothing == 0.5:
-            return "label_smoothing must be below 0.5, at which a preference says nothing"
-        if self.label_smoothing and not set(names) & set(SMOOTHED_LOSSES):
-            return f"label_smoothing has no effect unless loss_type is in {list(SMOOTHED_LOSSES)}"
-        if "exo_pair" in names and not self.label_smoothing:
-            return 'label_smoothing must be above 0 for the loss "exo_pair". Its paper has 0.001'
-        return None
-
-    def _find_teacher_conflict(self) -> str | None:
-        is_distillation = self.advantage == "teacher"
-        if is_distillation and not self.teacher:
-            return "teacher is missing. Set it to the model to learn from"
-        if self.teacher_weight and (is_distillation or not self.teacher):
-            return "teacher_weight needs a teacher and a reward"
-        uses_teacher = is_distillation or self._has_custom_advantage or self.teacher_weight
-        if self.teacher and not uses_teacher:
-            return 'teacher has no effect. Set name to "distill", or set teacher_weight'
-        return None
-
-    def _find_context_conflict(self) -> str | None:
-        if self.success_reward != 1 and not self.has_context_field(SIBLING_FIELD):
-            return f"success_reward has no effect unless teacher_context has {{{SIBLING_FIELD}}}"
-        if self.teacher_context is None:
-            if self.teacher in OWN_TEACHERS:
-                return (
-                    f'teacher is "{self.teacher}", which knows no more than the policy. Set '
-                    f'teacher_context, or write "./{self.teacher}" for a folder of that name'
-                )
-            if self.max_context_tokens:
-                return "max_context_tokens has no effect without teacher_context"
-            return None
-        if not self.teacher:
-            return 'teacher_context needs a teacher. Set teacher to "self", "reference" or a model'
-        if self.is_supervised:
-            return f'teacher_context is for sampled replies, and "{self.name}" samples nothing'
-        return None
-
-    def _find_divergence_conflict(self) -> str | None:
-        beta = self.divergence_beta
-        if beta is None:
-            return None
-        if not 0 <= beta <= 1:
-            return f'divergence must be "forward_kl", "reverse_kl" or in [0, 1]; got {beta}'
-        if self.advantage != "teacher" and not self.teacher_weight:
-            return 'divergence needs a teacher, and either the name "distill" or teacher_weight'
-        if self.advantage == "teacher":
-            for key in _ADVANTAGE_LOSS_KEYS:
-                if getattr(self, key) != get_preset_value(self.name, key):
-                    return f"{key} has no effect, because divergence replaces the advantage's loss"
-        return None
-
-    def _find_sft_conflict(self, group_size: int, can_be_stale: bool) -> str | None:
-        if self.is_supervised and (group_size > 1 or can_be_stale):
-            key = "rl.max_staleness" if can_be_stale else "rl.sampling.n_samples_per_prompt"
-            return (
-                f'name is "{self.name}", which takes each row once, and samples nothing. '
-                f"Remove {key}"
-            )
-        if self.name == "sft" and self.balance_coef:
-            return 'balance_coef needs the experts that a sampler chose, and "sft" samples nothing'
-        if self.name == "sft" and self.advantage in ("return", "gae"):
-            return f'advantage "{self.advantage}" needs rewards, and "sft" has none'
-        has_equal_advantages = self.advantage == "one" and (
-            not self.teacher_weight or self.divergence is not None
-        )
-        if self.name == "sft" and self.whiten and has_equal_advantages:
-            return "whiten turns equal advantages into zeros, so nothing would be learned"
-        return None
-
-    def _find_advantage_conflict(self) -> str | None:
-        has_critic = self.advantage == "gae"
-        if self.critic != CriticSettings() and not has_critic:
-            return 'critic has no effect. Set name to "ppo"'
-        if self.lam != 1 and not has_critic:
-            return 'lam has no effect without a critic. Set name to "ppo"'
-        if self.gamma != 1 and self.advantage in (*GROUP_ADVANTAGES, "teacher"):
-            return "gamma has no effect on this advantage"
-        uses_turn_credit = self.advantage in GROUP_ADVANTAGES or self._has_custom_advantage
-        if self.turn_credit != "sum" and not uses_turn_credit:
-            return "turn_credit has no effect on this advantage"
-        if self.advantage == "decoupled" and self.turn_credit != "sum":
-            return 'turn_credit must be "sum" in GDPO, whose rewards score whole episodes'
-        if self.advantage == "decoupled" and self.kl_coef and self.kl_in == "reward":
-            return 'kl_in must be "loss" in GDPO, which would standardize away the size of the KL'
-        return None
-
-    def _find_loss_conflict(self, can_be_stale: bool) -> str | None:
-        # Other presets change the clips themselves, which is not the user's mistake.
-        has_changed_clips = self.name in ("grpo", "cispo") and (
-            self.clip_low != DEFAULT_CLIP or self.clip_high != DEFAULT_CLIP
-        )
-        if self.loss == "cispo" and (self.dual_clip or has_changed_clips):
-            return "loss is cispo, which has no clips. Set max_ratio instead"
-
-        is_uncorrected = self.correction == "none" or (self.correction is None and not can_be_stale)
-        if is_uncorrected and (self.correction_mode != "truncate" or self.correction_limit):
-            key = "correction_limit" if self.correction_limit else "correction_mode"
-            return f'correction is off, so {key} has no effect. Set it to "token"'
-
-        if self.advantage == "teacher":
-            if self.dynamic_sampling:
-                return "dynamic_sampling reads rewards, which distillation ignores"
-            if self.overlong_penalty:
-                return "overlong_penalty is a reward, which distillation ignores"
-            if self.kl_coef and self.kl_in == "reward":
-                return 'kl_in must be "loss" in distillation'
-        if self.kl_coef and self.kl_in == "loss" and self.kl_estimator == "k1":
-            return (
-                'kl_estimator "k1" has a gradient of zero on average. '
-                'Use "k2" or "k3", or set kl_in to "reward"'
-            )
-        return None

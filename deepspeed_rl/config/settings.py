@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pydantic
 
 from deepspeed_rl.config.algorithm import AlgorithmSettings
+from deepspeed_rl.config.algorithm_checks import check_algorithm
 from deepspeed_rl.config.fast_paths import FastPaths
 from deepspeed_rl.config.fields import setting
 from deepspeed_rl.config.rollout import RolloutConfig, SamplingConfig
@@ -395,7 +396,8 @@ class Settings(TaskSettings):
                 "rl.rollout.fast_paths is for an engine in a trainer of your own. "
                 "Set rl.fast_paths instead."
             )
-        self.algorithm.check(
+        check_algorithm(
+            self.algorithm,
             group_size=self.sampling.n_samples_per_prompt,
             is_greedy=self.sampling.temperature <= 0 or self.sampling.top_k == 1,
             max_new_tokens=self.sampling.max_new_tokens,
