@@ -135,8 +135,8 @@ def show(curves: dict[str, list[list[Point]]]) -> None:
     for name, by_seed in curves.items():
         mean = average(by_seed)
         row: dict[str, object] = {"steps": mean[-1].step, "tokens": mean[-1].tokens}
-        for index, point in enumerate(mean):
-            row[f"at {index / EVALUATIONS:.0%}"] = f"{point.accuracy:.2f}"
+        for index, point in itertools.zip_longest(range(EVALUATIONS + 1), mean):
+            row[f"at {index / EVALUATIONS:.0%}"] = f"{point.accuracy:.2f}" if point else None
         row["at the end, by seed"] = ", ".join(f"{curve[-1].accuracy:.2f}" for curve in by_seed)
         if plain_end:
             tokens = find_tokens_to_reach(mean, plain_end.accuracy)
