@@ -271,7 +271,7 @@ def masked_backward_torch(
     gradients: tuple[Tensor, Tensor, Tensor],
     transform: LogitTransform,
 ) -> Tensor:
-    """It normalizes the logits again, since the C++ kernel's log-sum-exp is rounded differently."""
+    """Ignores the saved log-sum-exps, which the C++ kernel may have rounded differently."""
     scale, softcap, temperature = transform
     entropy = saved[0]
     d_logprobs, d_entropy, d_masked = gradients

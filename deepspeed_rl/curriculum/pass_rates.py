@@ -39,16 +39,14 @@ class PassRates:
         assert source.table
         self._name = source.name
         self._records = np.zeros(len(source.table), _RECORD)
-        # Ranks have the same mean in every row. What a workflow adds to them does not.
-        self._has_only_ranks = not source.workflow and source.reward and source.reward.is_rank()
+        self._reward = source.reward
         self._locations = _RowLocations(source)
 
     def add(self, result: GroupResult) -> None:
         self._reserve(result.index)
         record = self._records[result.index]
-        if not self._has_only_ranks:
-            record["reward_sum"] += math.fsum(result.rewards)
-            record["graded"] += len(result.rewards)
+        record["reward_sum"] += math.fsum(result.rewards)
+        record["graded"] += len(result.rewards)
         record["samples"] += len(result.passed)
         record["passed"] += sum(result.passed)
         record["groups"] += 1
@@ -74,19 +72,28 @@ class PassRates:
         """Yields a line of JSON for each row that has had a group. `json.dumps` is much slower."""
         name = json.dumps(self._name or None)
         seen = np.flatnonzero(self._records["groups"])
+        has_only_ranks = self._has_only_ranks()
         for start in range(0, len(seen), _CHUNK_ROWS):
             indices = seen[start : start + _CHUNK_ROWS]
             records = self._records[indices].tolist()
             for index, record in zip(indices.tolist(), records, strict=True):
                 reward_sum, graded, samples, passed, groups, no_signal, *last = record
                 last_step, last_samples, last_passed = last
+                mean_reward = "null" if has_only_ranks else _format_ratio(reward_sum, graded)
                 yield (
                     f'{{"source": {name}, "index": {index}, {self._locations.format(index)}, '
                     f'"groups": {groups}, "no_signal": {no_signal}, "samples": {samples}, '
-                    f'"mean_reward": {_format_ratio(reward_sum, graded)}, '
+                    f'"mean_reward": {mean_reward}, '
                     f'"pass_rate": {_format_ratio(passed, samples)}, "last_step": {last_step}, '
                     f'"last_pass_rate": {_format_ratio(last_passed, last_samples)}}}\n'
                 )
+
+    def _has_only_ranks(self) -> bool:
+        """True if the reward only ranks, and no workflow has added to any row's sum."""
+        if not self._reward or not self._reward.is_rank():
+            return False
+        mean = 0.5 * sum(self._reward.rank_weights.values())
+        return np.allclose(self._records["reward_sum"], mean * self._records["graded"], rtol=1e-9)
 
     def _reserve(self, index: int) -> None:
         """A stream's number of rows is not known."""

@@ -432,6 +432,27 @@ def test_a_rank_passes_no_sample(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("own_reward", "mean_reward"), [(None, None), (4.5, 1.5)])
+def test_a_workflows_row_has_a_mean_reward_only_if_it_adds_to_the_ranks(
+    config, server, own_reward, mean_reward
+):
+    async def workflow(task, model):
+        reply = await model.generate(task.prompt_ids)
+        return model.experiences(own_reward if reply.text == "1" else None)
+
+    config["rl"] |= {
+        "steps": 1,
+        "prompts_per_step": 1,
+        "curriculum": True,
+        "reward": [server.reward],
+        "rollout": {"engine": "stub", "options": {"replies": ["1", "2", "3", "4"]}},
+    }
+    Trainer(config, workflow=workflow).train()
+    (row,) = tiny.read_lines(Path(config["rl"]["output_dir"], "pass_rates.jsonl"))
+    assert row["mean_reward"] == pytest.approx(mean_reward)
+
+
+@pytest.mark.slow
 def test_a_trl_script_takes_the_judge_in_place_of_its_functions(chat_model, server, tmp_path):
     rollout = {"engine": "stub", "options": {"replies": ["*", "**", "***", "******"]}}
     args = GRPOConfig(
