@@ -323,14 +323,16 @@ class CodeScorer(Scorer):
             "unheeded_precision": float(bool(problem.unheeded_precision)),
         }
 
+        texts = await _parse_in_thread(
+            lambda: [describe_verdicts(problem.tests, verdicts) for verdicts in results]
+        )
         scores = []
-        for verdicts in results:
+        for verdicts, feedback in zip(results, texts, strict=True):
             num_passed = sum(not verdict.failure for verdict in verdicts)
             value = float(num_passed == len(problem.tests))
             if self._gives_partial_credit:
                 value = max(0, num_passed - num_free) / (len(problem.tests) - num_free)
             stopped = float(any(verdict.hit_limit for verdict in verdicts))
-            feedback = describe_verdicts(problem.tests, verdicts)
             scores.append(Score(value, {"stopped": stopped, **row_metrics}, feedback=feedback))
         return scores
 

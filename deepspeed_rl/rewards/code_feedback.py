@@ -1,9 +1,13 @@
 """The feedback of the reward `code`: the first test that a program fails, and its error."""
 
+import ast
+import functools
 import re
+import textwrap
 from collections.abc import Sequence
 
 from deepspeed_rl.rewards.code_runs import Verdict
+from deepspeed_rl.rewards.code_syntax import walk_statements
 from deepspeed_rl.rewards.code_tests import CallTest, CodeTest, StdinTest
 
 CANNOT_PARSE = "Python cannot parse it"
@@ -33,10 +37,23 @@ def _describe_test(test: CodeTest, failure: str) -> str:
         listed = repr(arguments)[1:-1] if isinstance(arguments, list) else repr(arguments)
         return f"this call:\n{name}({_shorten(listed)})"
     match = _FAILING_LINE.match(failure)
-    lines = test.source.split("\n")
-    if match and 1 <= int(match[1]) <= len(lines):
-        return f"this test:\n{_shorten(lines[int(match[1]) - 1].strip())}"
-    return "the tests."
+    statement = _find_statement(test.source, int(match[1])) if match else ""
+    return f"this test:\n{_shorten(statement)}" if statement else "the tests."
+
+
+# The samples of a group often fail at the same line.
+@functools.lru_cache(maxsize=8)
+def _find_statement(source: str, line: int) -> str:
+    """Returns the whole statement at a line, or only the line if it begins a block."""
+    first = last = line
+    for node in walk_statements(ast.parse(source, "<tests>")):
+        if not isinstance(node, ast.stmt) or hasattr(node, "body") or isinstance(node, ast.Match):
+            continue
+        end = node.end_lineno or node.lineno
+        if node.lineno <= line <= end:
+            first, last = node.lineno, end
+    lines = re.split(r"\r\n?|\n", source)
+    return textwrap.dedent("\n".join(lines[first - 1 : last])).strip()
 
 
 def _shorten(text: str) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from deepspeed_rl.rewards.code_names import parse_source
 
 TOLERANCE = 1e-6
+_MAX_QUOTED_CHARACTERS = 60
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n\s*\n|\n(?=[-#`]|(?:Sample|Example|Input|Output)s?\b)")
 _ALLOWS_ERROR = re.compile(
@@ -165,12 +166,31 @@ def compare_output(output: str, expected: str, rules: OutputRules) -> str:
     """Returns why the output is wrong, or "" if it is right."""
     words = output.split()
     expected_words = expected.split()
-    if len(words) == len(expected_words) and all(
-        word == wanted or _is_same_word(word, wanted, rules)
-        for word, wanted in zip(words, expected_words, strict=True)
-    ):
+    num_right = 0
+    for word, wanted in zip(words, expected_words, strict=False):
+        if word != wanted and not _is_same_word(word, wanted, rules):
+            break
+        num_right += 1
+    if num_right == len(words) == len(expected_words):
         return ""
-    return f"it printed {output!r:.60} instead of {expected!r:.60}"
+    if not num_right or max(len(repr(output)), len(repr(expected))) <= _MAX_QUOTED_CHARACTERS:
+        return f"it printed {quote_difference(output, expected)}"
+    rests = (" ".join(each[num_right:]) for each in (words, expected_words))
+    return f"from word {num_right + 1} on, it printed {quote_difference(*rests)}"
+
+
+def quote_difference(value: object, expected: object) -> str:
+    """Returns "a instead of b". Long values are cut around the first place where they differ."""
+    texts = [repr(value), repr(expected)]
+    start = 0
+    if max(map(len, texts)) > _MAX_QUOTED_CHARACTERS:
+        pairs = enumerate(zip(*texts, strict=False))
+        first = next((index for index, (a, b) in pairs if a != b), min(map(len, texts)))
+        start = max(0, first - _MAX_QUOTED_CHARACTERS // 2)
+    end = start + _MAX_QUOTED_CHARACTERS
+    return " instead of ".join(
+        ("..." if start else "") + text[start:end] + ("..." if text[end:] else "") for text in texts
+    )
 
 
 def _split_sentences(statement: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Runs one program on one test, and decides whether it has passed."""
 
+import itertools
 import json
 import marshal
 import math
@@ -13,7 +14,7 @@ from deepspeed_rl.rewards.code_names import (
     find_implicit_definition,
     find_provided_names,
 )
-from deepspeed_rl.rewards.code_outputs import TOLERANCE, compare_output
+from deepspeed_rl.rewards.code_outputs import TOLERANCE, compare_output, quote_difference
 from deepspeed_rl.rewards.code_programs import (
     complete_function,
     extract_program,
@@ -130,8 +131,12 @@ def expects_nothing(test: StdinTest | CallTest) -> bool:
 def _find_crash(result: ProgramResult) -> str:
     if result.limit or not result.status:
         return result.limit
-    last_lines = result.stderr.strip().splitlines()[-1:]
-    return last_lines[0][:200] if last_lines else f"it exited with status {result.status}"
+    _, frame, rest = result.stderr.rpartition('\n  File "')
+    lines = rest.strip().splitlines()[-1:]
+    if frame:
+        # The error follows the traceback's last frame, and its message may have several lines.
+        lines = [*itertools.dropwhile(lambda line: line.startswith(" "), rest.splitlines()[1:])]
+    return " ".join(lines).strip()[:200] or f"it exited with status {result.status}"
 
 
 def _normalize_line_ends(text: str) -> str:
@@ -146,7 +151,7 @@ def _compare_result(report: bytes, test: CallTest) -> str:
         error = max(test.absolute_error or 0, TOLERANCE)
         if any(_is_same_value(returned, expected, error) for expected in test.accepted):
             return ""
-        return f"it returned {returned!r:.60} instead of {test.accepted[-1]!r:.60}"
+        return f"it returned {quote_difference(returned, test.accepted[-1])}"
     except (ValueError, RecursionError, OverflowError):
         # The program can write any bytes to its report.
         return "it returned no value that can be read"

@@ -40,8 +40,9 @@ _ITEM_OPERATIONS = ("getitem", "setitem", "delitem")
 _UNCLAIMABLE_ERRORS = ("unittest", "_pytest", "pytest", "__main__", "solution")
 # The built-in exceptions keep these outside their `__dict__`.
 _ERROR_FIELDS = (
-    *("code", "value", "errno", "strerror", "filename"),
+    *("code", "value", "errno", "strerror", "filename", "filename2"),
     *("encoding", "object", "start", "end", "reason"),
+    *("msg", "lineno", "offset", "text", "name", "path"),
 )
 
 # Values of these packages are copied or compared by the tests, so no handle may pose as one.
@@ -212,6 +213,25 @@ def _is_error_class(value: object) -> bool:
 def _list_error_fields(error: BaseException) -> list[str]:
     built_in = [base for base in type(error).__mro__ if base.__module__ == "builtins"]
     return [name for name in _ERROR_FIELDS if any(name in vars(base) for base in built_in)]
+
+
+def _build_error(error_class: Any, args: Any, attributes: Any, fields: Any) -> BaseException:
+    """Restores an exception without its `__init__`, whose parameters may not be its `args`."""
+    is_group = issubclass(error_class, getattr(builtins, "BaseExceptionGroup", ()))
+    error = error_class.__new__(error_class, *(args if is_group else ()))
+    error.args = args
+    set_attributes(error, attributes)
+    for name, value in fields:
+        if value is not None and name in _list_error_fields(error):
+            setattr(error, name, value)
+    return error
+
+
+def _has_message(error: BaseException, text: str) -> bool:
+    try:
+        return str(error) == text
+    except Exception:
+        return False
 
 
 def find_member(kind: Any, name: str, value: object) -> Any:
@@ -413,12 +433,11 @@ class Connection(ValueCodec):
     def _decode_error(self, encoded_class: list[Any], state: Any, text: str) -> BaseException:
         error_class = self._decode_error_class(encoded_class)
         args, attributes, fields = self._decode(state)
-        error = error_class.__new__(error_class)
-        error.args = args
-        set_attributes(error, attributes)
-        for name, value in fields:
-            if value is not None and name in _list_error_fields(error):
-                setattr(error, name, value)
-        if str(error) != text:
-            error.args = (text,)
-        return error
+        for tried_args in (args, (text,)):
+            error = _build_error(error_class, tried_args, attributes, fields)
+            if _has_message(error, text):
+                return error
+        # The class writes its message from state that is not sent, as some of numpy's do.
+        members = {"__module__": error_class.__module__, "__str__": lambda _: text}
+        subclass = type(error_class.__name__, (error_class,), members)
+        return _build_error(subclass, args, attributes, fields)

@@ -15,7 +15,7 @@ import sys
 from deepspeed_rl.sandbox.connection import Connection
 from deepspeed_rl.sandbox.program_side import ProgramSide
 from deepspeed_rl.sandbox.stubs import list_trials
-from deepspeed_rl.sandbox.tester_side import TesterSide
+from deepspeed_rl.sandbox.tester_side import ProgramStopIteration, TesterSide
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -183,7 +183,8 @@ def _describe(error: BaseException) -> str:
             line = frames.tb_lineno
         frames = frames.tb_next
     where = f" at line {line} of the tests" if line else ""
-    return f"{type(error).__name__}{where}: {error}".rstrip(": ")
+    kind = StopIteration if isinstance(error, ProgramStopIteration) else type(error)
+    return f"{kind.__name__}{where}: {error}".rstrip(": ")
 
 
 def _test_program(

@@ -208,6 +208,45 @@ def test_the_feedback_has_the_failing_test_and_its_error(scripted, row, reply, f
     assert experience.feedback["code"].startswith(f"The program fails {feedback}")
 
 
+ONE_ASSERT = {"test_list": ["assert add(1, 2) == 3"]}
+COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41)))}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "reply", "part"),
+    [
+        (ONE_ASSERT, "def add(a, b) return 3", "SyntaxError: expected ':' (program.py, line 1)"),
+        (ONE_ASSERT, "import os\nadd = os.rename('a', 'b')", "directory: 'a' -> 'b'"),
+        (ONE_ASSERT, "def add(a, b): next(iter([]))", "Error: StopIteration at line 1"),
+        (
+            ONE_ASSERT,
+            "class Odd(KeyError):\n    def __str__(self): return 'odd'\ndef add(a, b): raise Odd",
+            "Odd at line 1 of the tests: odd",
+        ),
+        (
+            {"test": "def check(f):\n    assert f(\n        1, 2\n    ) == 3"},
+            FUNCTION.format("-"),
+            "this test:\nassert f(\n    1, 2\n) == 3\nError",
+        ),
+        (COUNTS_TO_40, "raise ValueError('one\\ntwo')", "Error: ValueError: one two"),
+        (COUNTS_TO_40, "print(1", "Error: SyntaxError: '(' was never closed"),
+        (
+            COUNTS_TO_40,
+            "print(*range(1, 40), 0)",
+            "from word 40 on, it printed '0' instead of '40'",
+        ),
+        (
+            {"tests": [{"fn_name": "f", "input": [40], "output": [*range(1, 41)]}]},
+            "def f(n): return [*range(1, n)]",
+            "38, 39] instead of ...32, 33, 34, 35, 36, 37, 38, 39, 40]",
+        ),
+    ],
+)
+def test_the_feedback_keeps_what_went_wrong(scripted, row, reply, part):
+    _, (experience,) = scripted(reply).run_task(Task("Add.", row=row, reward="code"))
+    assert part in experience.feedback["code"]
+
+
 def test_a_function_may_have_the_name_of_a_built_in(scripted):
     row = {"test_list": ["assert sum(1, 2) == 3"]}
     assert score_reply(scripted, row, "def sum(a, b): return a + b") == 1
