@@ -82,6 +82,12 @@ def test_plain_grpo(estimate):
     assert update.estimate == pytest.approx(update.floor / 0.6)
 
 
+def test_it_says_that_common_prefixes_and_activations_are_not_counted(describe):
+    assumed, omitted = describe().split("omits")
+    assert "no common prefix but a group's prompt" in assumed
+    assert "the bytes of activations" in omitted
+
+
 def test_the_plan_adds_to_the_estimate_and_not_to_the_floor(estimate):
     phases = estimate("rl.activation_checkpointing=true", "rl.rollout.kv_cache_tokens=80")
     assert phases["update"].floor == pytest.approx(3 * FORWARD)
@@ -248,7 +254,7 @@ def test_an_async_reward_with_a_state_means_waves(describe):
 
 def test_the_text_names_the_settings_that_are_not_counted(describe, config, tmp_path):
     del config["zero_optimization"]
-    assert describe().endswith("checkpoints; rewards")
+    assert describe().endswith("rewards; the bytes of activations and of summing gradients")
 
     offload = {"device": "nvme", "nvme_path": str(tmp_path)}
     config["zero_optimization"] = {"stage": 3, "offload_param": offload}

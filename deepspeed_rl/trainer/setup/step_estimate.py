@@ -195,7 +195,7 @@ class StepEstimate:
         return Phase("rollout", least, prefill / EFFICIENCY + wave_seconds * waves / copies, note)
 
     def _compute_wave_seconds(self, wave: floor.Replies, group_rates: Rates) -> float:
-        """The products with the weights and attention are kernels that run one after the other."""
+        """Attention's kernels follow the products with the weights, so their times add up."""
         holdings = self._holdings
         spec = holdings.policy.spec
         tp_size = holdings.tensor_parallel
@@ -206,11 +206,13 @@ class StepEstimate:
             spec = TensorParallelPlan(holdings.policy.skeleton, spec, 0, tp_size).shard_spec(spec)
             # Every rank of the group rewrites all the recurrent states.
             policy = policy._replace(state_bytes=tp_size * policy.state_bytes)
-        if spec.attention:
-            policy = policy._replace(attention=[])
+        if not spec.attention:
+            # An untraced model has no shapes, so its KV cache counts as it does in the floor.
+            return floor.compute_decode_seconds(policy, wave, group_rates)
+        products = floor.compute_decode_seconds(policy._replace(attention=[]), wave, group_rates)
         has_cascade = holdings.on_gpu and self._rl.fast_paths.cascade_attention
-        seconds = compute_attention_seconds(spec.attention.values(), wave, self._rates, has_cascade)
-        return seconds + floor.compute_decode_seconds(policy, wave, group_rates)
+        shapes = spec.attention.values()
+        return products + compute_attention_seconds(shapes, wave, self._rates, has_cascade)
 
     def _list_model_work(self) -> list[_ModelWork]:
         algorithm = self._rl.algorithm
@@ -263,7 +265,7 @@ class StepEstimate:
         if epochs and self._plan.batches.is_checkpointed:
             seconds += recomputed / self._rates.flops
             note += ", checkpointed"
-        seconds = max(seconds, self._count_weight_bytes(work, epochs) / self._rates.bandwidth)
+        seconds = max(seconds, self._count_moved_bytes(work, epochs) / self._rates.bandwidth)
         if work.optimizer:
             # Each optimizer step reads and writes its states.
             moved = epochs * self._mini_batches * 2 * work.optimizer.states
@@ -275,14 +277,15 @@ class StepEstimate:
             seconds = max(seconds, launch_seconds)
         return Phase(work.name, least, seconds, note)
 
-    def _count_weight_bytes(self, work: _ModelWork, epochs: int) -> float:
+    def _count_moved_bytes(self, work: _ModelWork, epochs: int) -> float:
         """Each pass reads the weights, which bounds a small micro-batch, above all with experts."""
         micro_batches = self._count_micro_batches()
         size = float(floor.count_weight_bytes(work.cost, self._num_tokens / micro_batches))
+        training_passes = 3 if self._plan.batches.is_checkpointed else 2
         # A backward pass also reads and writes the gradients.
-        gradients = 2 * work.cost.trained_weights / work.cost.active_weights
-        training = 2 + self._plan.batches.is_checkpointed + gradients
-        return micro_batches * (work.forwards + epochs * training) * size
+        trained_share = work.cost.trained_weights / work.cost.active_weights
+        sizes_moved = work.forwards + epochs * (training_passes + 2 * trained_share)
+        return micro_batches * sizes_moved * size
 
     def _estimate_traffic(self, link: float, all_work: list[_ModelWork]) -> Phase:
         """Counts the numbers that a rank receives in a ring."""

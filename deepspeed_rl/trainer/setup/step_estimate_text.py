@@ -62,12 +62,14 @@ def _list_batch_assumptions(job: Job, prompt_tokens: int, oversamples: bool) -> 
     rl = job.config.rl
     if job.supervised:
         yield "rows of the mean length"
+        yield "no common prefix between rows"
         return
     if any(source.table for source in job.sources):
         yield f"prompts of {prompt_tokens:,} tokens"
     else:
         yield "prompts of one token, since an environment's are not known yet"
     yield f"replies of the full {rl.sampling.max_new_tokens:,}"
+    yield "no common prefix but a group's prompt"
     has_workflow = any(source.workflow for source in job.sources)
     if has_workflow:
         yield "one turn an episode"
@@ -94,6 +96,7 @@ def _list_omissions(job: Job, plan: MemoryPlan, rates: Rates) -> Iterator[str]:
     yield from ("start-up", "evaluation", "checkpoints")
     if not job.supervised:
         yield "rewards"
+    yield "the bytes of activations and of summing gradients"
     if any(source.workflow for source in job.sources):
         yield "tools and environments"
     if job.teacher_context:
