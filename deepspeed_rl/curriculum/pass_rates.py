@@ -92,8 +92,10 @@ class PassRates:
         """True if the reward only ranks, and no workflow has added to any row's sum."""
         if not self._reward or not self._reward.is_rank():
             return False
-        mean = 0.5 * sum(self._reward.rank_weights.values())
-        return np.allclose(self._records["reward_sum"], mean * self._records["graded"], rtol=1e-9)
+        # A group's ranks always average 0.5, so any other sum holds a workflow's own rewards.
+        mean_of_ranks = 0.5 * sum(self._reward.rank_weights.values())
+        sums_of_ranks = mean_of_ranks * self._records["graded"]
+        return np.allclose(self._records["reward_sum"], sums_of_ranks, rtol=1e-9)
 
     def _reserve(self, index: int) -> None:
         """A stream's number of rows is not known."""
