@@ -80,6 +80,7 @@ def test_plain_grpo(estimate):
     assert rollout.estimate == pytest.approx((PREFILL + decode_seconds(4, 4)) / 0.6)
     assert update.floor == pytest.approx(3 * FORWARD)
     assert update.estimate == pytest.approx(update.floor / 0.6)
+    assert (rollout.note, update.note) == ("16 samples", "152 tokens")
 
 
 def test_it_says_that_common_prefixes_and_activations_are_not_counted(describe):
@@ -270,6 +271,9 @@ def test_the_text_names_the_settings_that_are_not_counted(describe, config, tmp_
 def test_a_small_model_decodes_as_fast_as_it_is_launched(estimate, graphs, layer_seconds):
     phases = estimate(f"rl.rollout.use_graph_capture={graphs}", rates=Rates(1e18, 1e18))
     assert phases["rollout"].estimate == pytest.approx(8 * 2 * layer_seconds)
+    assert phases["rollout"].note == "16 samples, bound by kernel launches"
+    assert phases["update"].estimate == pytest.approx(3 * 2 * 0.5e-3)
+    assert phases["update"].note == "152 tokens, bound by kernel launches"
 
 
 def test_other_models_epochs_and_mini_batches(estimate, config):

@@ -183,15 +183,18 @@ class StepEstimate:
         waves = math.ceil(copies * rows / fitting_rows)
         wave = self._make_replies(math.ceil(copies * rows / waves))
         wave_seconds = self._compute_wave_seconds(wave, rates) / EFFICIENCY
+        note = f"{rows:,} samples"
+        if fitting_rows < rows:
+            note += f", of which {fitting_rows:,} fit at once"
         if self._holdings.on_gpu:
             num_layers = len(self._holdings.policy.spec.layers)
             # Without a CUDA graph, the host launches every layer of every decode step.
             layer_seconds = DECODE_LAYER_SECONDS if self.has_graphs else LAUNCH_LAYER_SECONDS
-            wave_seconds = max(wave_seconds, self._new_tokens * num_layers * layer_seconds)
+            launch_seconds = self._new_tokens * num_layers * layer_seconds
+            if launch_seconds > wave_seconds:
+                wave_seconds = launch_seconds
+                note += ", bound by kernel launches"
         self._decode_steps += self._new_tokens * waves / copies
-        note = f"{rows:,} samples"
-        if fitting_rows < rows:
-            note += f", of which {fitting_rows:,} fit at once"
         return Phase("rollout", least, prefill / EFFICIENCY + wave_seconds * waves / copies, note)
 
     def _compute_wave_seconds(self, wave: floor.Replies, group_rates: Rates) -> float:
@@ -274,7 +277,9 @@ class StepEstimate:
         if self._holdings.on_gpu:
             layer_passes = (work.forwards + 3 * epochs) * len(work.spec.layers)
             launch_seconds = self._count_micro_batches() * layer_passes * LAUNCH_LAYER_SECONDS
-            seconds = max(seconds, launch_seconds)
+            if launch_seconds > seconds:
+                seconds = launch_seconds
+                note += ", bound by kernel launches"
         return Phase(work.name, least, seconds, note)
 
     def _count_moved_bytes(self, work: _ModelWork, epochs: int) -> float:

@@ -98,7 +98,7 @@ def _list_omissions(job: Job, plan: MemoryPlan, rates: Rates) -> Iterator[str]:
         yield "rewards"
     yield "the bytes of activations and of summing gradients"
     if any(source.workflow for source in job.sources):
-        yield "tools and environments"
+        yield "tools and environments, and what they add to a prompt"
     if job.teacher_context:
         yield "the teacher's context"
     if job.model_source.images:
