@@ -297,6 +297,8 @@ def check_pass_rule(
     if not any(source.eval_sets for source in sources):
         subject = "The pass rate"
         consequence = ""
+        if any(source.reward and source.reward.rank_weights for source in evaluated):
+            consequence = ". With a rank in the sum, no sample is counted"
     reward_weights = [source.reward.weights for source in evaluated if source.reward]
     labels: list[str] = []
     for weights in reward_weights:
