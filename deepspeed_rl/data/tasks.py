@@ -45,6 +45,8 @@ EAGER_ROWS = 10_000
 EAGER_CHARACTERS = 8_000_000
 EAGER_IMAGE_ROWS = 8
 
+MEAN_LENGTH_ROWS = 1000
+
 FINGERPRINT_ROWS = 10_000
 
 
@@ -92,7 +94,6 @@ class TaskTable:
         unanswered: The indices of the rows that lack an answer.
         overlong: The indices of the rows whose prompts are known to be too long.
         longest: The length in tokens of the longest prompt known at start-up, at most `limit`.
-        mean_length: An estimate of the prompts' mean length in tokens.
     """
 
     def __init__(
@@ -152,12 +153,20 @@ class TaskTable:
             lengths[index] = len(tokenized.token_ids)
         self.overlong = {index for index, length in lengths.items() if length > limit}
         self.longest = min(limit, max(lengths.values()))
-        # Of a large table only the longest rows have been tokenized.
-        shortening = (1 + sizes.mean()) / (1 + sizes[list(lengths)].mean())
-        self.mean_length = float(shortening * np.minimum(list(lengths.values()), limit).mean())
+        self._image_lengths = [lengths[index] for index in self._image_rows & lengths.keys()]
         is_refused = self._settings.overlong == "refuse" or len(self.overlong) == len(self)
         if self.overlong and is_refused and not self._first_chunk:
             raise self._build_too_long_error(min(self.overlong))
+
+    @functools.cached_property
+    def mean_length(self) -> float:
+        """The prompts' mean length in tokens, by evenly spaced rows."""
+        indices = self._spread_indices(MEAN_LENGTH_ROWS)
+        text_rows = [index for index in indices if index not in self._image_rows]
+        lengths = list(map(len, self._tokenize(text_rows))) if text_rows else []
+        # Images are slow to read, so the rows that start-up has read stand for the others.
+        lengths += np.resize(self._image_lengths, len(indices) - len(text_rows)).tolist()
+        return float(np.minimum(lengths, self._limit).mean())
 
     def __len__(self) -> int:
         return len(self._rows)

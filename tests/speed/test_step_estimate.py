@@ -89,6 +89,17 @@ def test_it_says_that_common_prefixes_and_activations_are_not_counted(describe):
     assert "the bytes of activations" in omitted
 
 
+def test_a_large_tables_mean_prompt_has_the_whole_system_prompt(describe, config, monkeypatch):
+    monkeypatch.setattr("deepspeed_rl.data.tasks.EAGER_ROWS", 1)
+    config["rl"]["data"] = {"system_prompt": "2" * 20, "apply_chat_template": True}
+
+    def describe_prompts(*lengths):
+        rows = [{"prompt": "1" * length, "answer": "1"} for length in lengths]
+        return describe(data=rows).split("prompts of ")[1].split(";")[0]
+
+    assert describe_prompts(1, 1, 10) == describe_prompts(4, 4, 4)
+
+
 def test_the_plan_adds_to_the_estimate_and_not_to_the_floor(estimate):
     phases = estimate("rl.activation_checkpointing=true", "rl.rollout.kv_cache_tokens=80")
     assert phases["update"].floor == pytest.approx(3 * FORWARD)
