@@ -3,7 +3,6 @@
 import ast
 import functools
 import re
-import textwrap
 from collections.abc import Sequence
 
 from deepspeed_rl.rewards.code_runs import Verdict
@@ -53,7 +52,8 @@ def _find_statement(source: str, line: int) -> str:
         if node.lineno <= line <= end:
             first, last = node.lineno, end
     lines = re.split(r"\r\n?|\n", source)
-    return textwrap.dedent("\n".join(lines[first - 1 : last])).strip()
+    # The later lines keep their indentation, which may be part of a string.
+    return "\n".join(lines[first - 1 : last]).strip()
 
 
 def _shorten(text: str) -> str:

@@ -38,12 +38,14 @@ ORDERINGS = ("lt", "le", "gt", "ge")
 _ITEM_OPERATIONS = ("getitem", "setitem", "delitem")
 # An exception of these modules is not looked up by name. It could skip a test, or end the tests.
 _UNCLAIMABLE_ERRORS = ("unittest", "_pytest", "pytest", "__main__", "solution")
-# The built-in exceptions keep these outside their `__dict__`.
+# The built-in exceptions keep these outside their `__dict__`. `name` is left out, since a
+# traceback would suggest a similar name from this file.
 _ERROR_FIELDS = (
     *("code", "value", "errno", "strerror", "filename", "filename2"),
     *("encoding", "object", "start", "end", "reason"),
-    *("msg", "lineno", "offset", "text", "name", "path"),
+    *("msg", "lineno", "offset", "text", "path"),
 )
+_SENT_MESSAGE = "_sent_message_"
 
 # Values of these packages are copied or compared by the tests, so no handle may pose as one.
 _UNCLAIMABLE_PACKAGES = (
@@ -215,6 +217,18 @@ def _list_error_fields(error: BaseException) -> list[str]:
     return [name for name in _ERROR_FIELDS if any(name in vars(base) for base in built_in)]
 
 
+def _build_error_class(name: str, bases: tuple[type, ...]) -> Any:
+    """Returns a class whose exceptions can keep the message that the other side has written."""
+
+    def get_message(error: BaseException) -> Any:
+        if _SENT_MESSAGE in vars(error):
+            return vars(error)[_SENT_MESSAGE]
+        return super(error_class, error).__str__()
+
+    error_class: Any = type(name, bases, {"__str__": get_message})
+    return error_class
+
+
 def _build_error(error_class: Any, args: Any, attributes: Any, fields: Any) -> BaseException:
     """Restores an exception without its `__init__`, whose parameters may not be its `args`."""
     is_group = issubclass(error_class, getattr(builtins, "BaseExceptionGroup", ()))
@@ -227,11 +241,12 @@ def _build_error(error_class: Any, args: Any, attributes: Any, fields: Any) -> B
     return error
 
 
-def _has_message(error: BaseException, text: str) -> bool:
+def _read_message(error: BaseException) -> str | None:
+    """Returns None if the class writes it from state that is not sent, as some of numpy's do."""
     try:
-        return str(error) == text
+        return str(error)
     except Exception:
-        return False
+        return None
 
 
 def find_member(kind: Any, name: str, value: object) -> Any:
@@ -414,7 +429,7 @@ class Connection(ValueCodec):
                 if own_class:
                     return own_class
                 bases = tuple(map(self._decode_error_class, fields[2]))
-                self._imported[key] = type(name, bases or (Exception,), {})
+                self._imported[key] = _build_error_class(name, bases or (Exception,))
             else:
                 kind = _get_handle_class(fields[3], fields[2])
                 self._imported[key] = kind(self, key, bool(fields[1]), _find_class(fields[2]))
@@ -433,11 +448,21 @@ class Connection(ValueCodec):
     def _decode_error(self, encoded_class: list[Any], state: Any, text: str) -> BaseException:
         error_class = self._decode_error_class(encoded_class)
         args, attributes, fields = self._decode(state)
-        for tried_args in (args, (text,)):
-            error = _build_error(error_class, tried_args, attributes, fields)
-            if _has_message(error, text):
-                return error
-        # The class writes its message from state that is not sent, as some of numpy's do.
-        members = {"__module__": error_class.__module__, "__str__": lambda _: text}
-        subclass = type(error_class.__name__, (error_class,), members)
-        return _build_error(subclass, args, attributes, fields)
+        error = _build_error(error_class, args, attributes, fields)
+        message = _read_message(error)
+        if message == text:
+            return error
+        if id(error_class) in self._imported_keys:
+            vars(error)[_SENT_MESSAGE] = text
+        elif message is None:
+            # A test may ask for the exact class, so a subclass is the last resort.
+            subclass = _build_error_class(error_class.__name__, (error_class,))
+            subclass.__module__ = error_class.__module__
+            error = _build_error(subclass, args, attributes, fields)
+            vars(error)[_SENT_MESSAGE] = text
+        else:
+            # An argument's copy may print otherwise than the argument did.
+            error.args = (text,)
+            if _read_message(error) != text:
+                error.args = args
+        return error

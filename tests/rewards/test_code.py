@@ -224,9 +224,9 @@ COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41
             "Odd at line 1 of the tests: odd",
         ),
         (
-            {"test": "def check(f):\n    assert f(\n        1, 2\n    ) == 3"},
+            {"test": "def check(f):\n    assert f(\n        1, len('''\n ''')\n    ) == 3"},
             FUNCTION.format("-"),
-            "this test:\nassert f(\n    1, 2\n) == 3\nError",
+            "this test:\nassert f(\n        1, len('''\n ''')\n    ) == 3\nError",
         ),
         (COUNTS_TO_40, "raise ValueError('one\\ntwo')", "Error: ValueError: one two"),
         (COUNTS_TO_40, "print(1", "Error: SyntaxError: '(' was never closed"),
@@ -245,6 +245,37 @@ COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41
 def test_the_feedback_keeps_what_went_wrong(scripted, row, reply, part):
     _, (experience,) = scripted(reply).run_task(Task("Add.", row=row, reward="code"))
     assert part in experience.feedback["code"]
+
+
+def test_an_exception_keeps_its_class_its_arguments_and_its_message(scripted):
+    reply = """
+class Missing(KeyError):
+    def __str__(self): return 'missing'
+class Low(ValueError):
+    def __str__(self): return 'low'
+def throw(kind, *args): raise kind(*args)
+def look_up(key): return {}[key]
+def add():
+    import numpy
+    return numpy.array(['a']) - 1
+"""
+    tests = """
+import numpy
+class Node: pass
+def catch(function, *args):
+    try: function(*args)
+    except Exception as error: return error
+for kind, message in (Missing, 'missing'), (Low, 'low'):
+    error = catch(throw, kind, 5)
+    assert (type(error), error.args, str(error)) == (kind, (5,), message)
+error = catch(look_up, Node())
+assert type(error) is KeyError and isinstance(error.args[0], Node)
+error = catch(add)
+assert isinstance(error, TypeError) and "ufunc 'subtract'" in str(error)
+"""
+    task = Task("Raise.", row={"test": tests}, reward="code")
+    _, (experience,) = scripted(reply, new_tokens=400).run_task(task)
+    assert experience.reward == 1, experience.feedback
 
 
 def test_a_function_may_have_the_name_of_a_built_in(scripted):
