@@ -252,10 +252,18 @@ def _run_unittest(module: ModuleType) -> None:
     result.failfast = True
     unittest.defaultTestLoader.loadTestsFromModule(module).run(result)
     for test, traceback in (*result.errors, *result.failures):
-        lines = (line for line in traceback.splitlines() if not line.startswith((" ", "Traceback")))
-        raise AssertionError(f"{test.id().rpartition('.')[2]}: {next(lines, '')}")
+        raise AssertionError(f"{test.id().rpartition('.')[2]}: {_find_error_line(traceback)}")
     if not result.wasSuccessful() or result.testsRun <= len(result.skipped):
         raise AssertionError("no test has passed")
+
+
+def _find_error_line(traceback: str) -> str:
+    """Returns the first line of a traceback's last error, since the test may expect the others."""
+    last = traceback.rpartition("Traceback (most recent call last):\n")[2]
+    line = next((line for line in last.splitlines() if not line.startswith(" ")), "")
+    # The classes that stand for the program's exceptions belong to this package's modules.
+    stop_iteration = f"{ProgramStopIteration.__module__}.{ProgramStopIteration.__name__}"
+    return line.replace(stop_iteration, "StopIteration").removeprefix(f"{Connection.__module__}.")
 
 
 def _run_pytest(module: ModuleType) -> None:

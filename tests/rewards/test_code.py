@@ -209,6 +209,13 @@ def test_the_feedback_has_the_failing_test_and_its_error(scripted, row, reply, f
 
 
 ONE_ASSERT = {"test_list": ["assert add(1, 2) == 3"]}
+EXPECTS_ERROR = {
+    "test": """import unittest
+class Test(unittest.TestCase):
+    def test_low(self):
+        with self.assertRaisesRegex(ValueError, 'low'): add(-1, 2)
+"""
+}
 COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41)))}]}
 
 
@@ -228,6 +235,13 @@ COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41
             FUNCTION.format("-"),
             "this test:\nassert f(\n        1, len('''\n ''')\n    ) == 3\nError",
         ),
+        (
+            EXPECTS_ERROR,
+            "def add(a, b): raise ValueError('bad')",
+            'test_low: AssertionError: "low" does not match "bad"',
+        ),
+        (EXPECTS_ERROR, "class Odd(Exception): pass\ndef add(a, b): raise Odd(1)", "low: Odd: 1"),
+        (EXPECTS_ERROR, "def add(a, b): next(iter([]))", "test_low: StopIteration"),
         (COUNTS_TO_40, "raise ValueError('one\\ntwo')", "Error: ValueError: one two"),
         (COUNTS_TO_40, "print(1", "Error: SyntaxError: '(' was never closed"),
         (
