@@ -40,10 +40,15 @@ STEP_LINE_METRICS = (
 EVAL_LINE_METRICS = r"eval/(loss|token_accuracy|rewards/(margins|accuracies)|reward|pass@\d+)"
 
 
+def _has_value(row: Mapping[str, float], key: str) -> bool:
+    """A step without rewards, as in distillation, has no mean reward. Any other NaN is shown."""
+    return key in row and not (key == "reward/mean" and math.isnan(row[key]))
+
+
 def _format_metrics(row: Mapping[str, float], pattern: str) -> str:
     fields = []
     for key, value in row.items():
-        if re.fullmatch(pattern, key):
+        if re.fullmatch(pattern, key) and _has_value(row, key):
             number = f"{value:.0f}" if key.endswith("_per_s") and value > 99 else f"{value:.4g}"
             fields.append(f"{key.removeprefix('eval/')} {number}")
     return ", ".join(fields)
@@ -153,7 +158,7 @@ class Reporter:
 
     def _update_bar_fields(self, row: Mapping[str, float]) -> None:
         for label, key, number_format in PROGRESS_BAR_FIELDS:
-            if key in row:
+            if _has_value(row, key):
                 self._bar_fields[label] = format(row[key], number_format)
 
     def _advance_bar(self, step: float) -> None:

@@ -1,11 +1,13 @@
 """What a run prints when Python starts it, and there is no terminal."""
 
 import logging
+import math
 
 import pytest
 
 from deepspeed_rl import Trainer
 from deepspeed_rl.console import log_to_console
+from deepspeed_rl.monitoring.reporter import STEP_LINE_METRICS, _format_metrics
 
 logger = logging.getLogger("deepspeed_rl.trainer")
 
@@ -25,6 +27,11 @@ def test_a_script_prints_a_line_for_each_step(config, capsys, remove_handlers):
     assert printed.count("step 2 of 2: reward/mean") == 1
     assert "The trained model is in" in printed
     assert not logging.getLogger("deepspeed_rl").handlers
+
+
+def test_a_step_without_rewards_has_no_mean_reward_in_its_line():
+    row = {"reward/mean": math.nan, "loss": 0.5, "grad_norm": math.nan}
+    assert _format_metrics(row, STEP_LINE_METRICS) == "loss 0.5, grad_norm nan"
 
 
 def test_a_programs_own_handler_gets_the_lines_instead(capsys, caplog):
