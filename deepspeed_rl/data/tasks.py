@@ -160,13 +160,14 @@ class TaskTable:
 
     @functools.cached_property
     def mean_length(self) -> float:
-        """The prompts' mean length in tokens, by evenly spaced rows."""
+        """The mean length in tokens of the prompts that fit, by evenly spaced rows."""
         indices = self._spread_indices(MEAN_LENGTH_ROWS)
         text_rows = [index for index in indices if index not in self._image_rows]
         lengths = list(map(len, self._tokenize(text_rows))) if text_rows else []
         # Images are slow to read, so the rows that start-up has read stand for the others.
         lengths += np.resize(self._image_lengths, len(indices) - len(text_rows)).tolist()
-        return float(np.minimum(lengths, self._limit).mean())
+        fitting = [length for length in lengths if length <= self._limit]
+        return float(np.mean(fitting or [self._limit]))
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -100,6 +100,12 @@ def test_a_large_tables_mean_prompt_has_the_whole_system_prompt(describe, config
     assert describe_prompts(1, 1, 10) == describe_prompts(4, 4, 4)
 
 
+def test_the_mean_prompt_leaves_out_skipped_rows(describe, config):
+    config["rl"]["data"] = {"max_prompt_tokens": 20, "overlong": "skip"}
+    rows = [{"prompt": "1" * length, "answer": "1"} for length in (3, 30, 9)]
+    assert "prompts of 6 tokens" in describe(data=rows)
+
+
 def test_the_plan_adds_to_the_estimate_and_not_to_the_floor(estimate):
     phases = estimate("rl.activation_checkpointing=true", "rl.rollout.kv_cache_tokens=80")
     assert phases["update"].floor == pytest.approx(3 * FORWARD)
