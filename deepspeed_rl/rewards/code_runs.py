@@ -27,6 +27,8 @@ from deepspeed_rl.rewards.code_scripts import find_shared_definitions
 from deepspeed_rl.rewards.code_tests import CallTest, CodeProblem, CodeTest, ScriptTest, StdinTest
 from deepspeed_rl.sandbox.bubblewrap import Program, ProgramResult, Sandbox
 
+_MAX_ERROR_CHARACTERS = 200
+
 # LiveCodeBench's grader raises these limits, and solutions rely on it.
 _RAISES_LIMITS = """\
 __import__('sys').setrecursionlimit(50000)
@@ -136,7 +138,10 @@ def _find_crash(result: ProgramResult) -> str:
     if frame:
         # The error follows the traceback's last frame, and its message may have several lines.
         lines = [*itertools.dropwhile(lambda line: line.startswith(" "), rest.splitlines()[1:])]
-    return " ".join(lines).strip()[:200] or f"it exited with status {result.status}"
+    error = " ".join(lines).strip()
+    if len(error) > _MAX_ERROR_CHARACTERS:
+        return f"{error[:_MAX_ERROR_CHARACTERS]}..."
+    return error or f"it exited with status {result.status}"
 
 
 def _normalize_line_ends(text: str) -> str:

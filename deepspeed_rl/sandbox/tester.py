@@ -67,7 +67,7 @@ def run_script(
         os._exit(0)
 
     def fail(reason: str) -> NoReturn:
-        finish(reason[:300].encode(errors="replace"))
+        finish(_shorten(reason, 300).encode(errors="replace"))
 
     # This takes long, so it is done once, and before the program's time starts.
     for name in filter(None, (script["runner"], *script["first_imports"])):
@@ -175,6 +175,11 @@ def _passes(
     return status == 0
 
 
+def _shorten(text: str, length: int) -> str:
+    """Marks the cut, which could otherwise turn a number into another."""
+    return text if len(text) <= length else f"{text[:length]}..."
+
+
 def _describe(error: BaseException) -> str:
     line = 0
     frames = error.__traceback__
@@ -214,9 +219,9 @@ def _test_program(
             if error.code or connection.has_raised_exit:
                 raise
         if script["runner"] == "pytest":
-            _run_pytest(module)
+            _run_pytest(module, fail)
         elif script["runner"] == "unittest":
-            _run_unittest(module)
+            _run_unittest(module, fail)
     except BaseException as error:
         fail(_describe(error))
 
@@ -245,16 +250,19 @@ def _unpickle(connection: TesterSide, data: Any, options: dict[str, Any]) -> obj
     return remote_pickle.loads(file.read((last or 0) + 1 - start), **options)
 
 
-def _run_unittest(module: ModuleType) -> None:
+def _run_unittest(module: ModuleType, fail: Callable[[str], NoReturn]) -> None:
     import unittest
 
     result = unittest.TestResult()
     result.failfast = True
     unittest.defaultTestLoader.loadTestsFromModule(module).run(result)
     for test, traceback in (*result.errors, *result.failures):
-        raise AssertionError(f"{test.id().rpartition('.')[2]}: {_find_error_line(traceback)}")
+        # A subtest's parameters follow the dotted name. They may have dots too, and be long.
+        path, space, parameters = test.id().partition(" ")
+        name = f"{path.rpartition('.')[2]}{space}{_shorten(parameters, 100)}"
+        fail(f"{name}: {_find_error_line(traceback)}")
     if not result.wasSuccessful() or result.testsRun <= len(result.skipped):
-        raise AssertionError("no test has passed")
+        fail("no test has passed")
 
 
 def _find_error_line(traceback: str) -> str:
@@ -266,7 +274,7 @@ def _find_error_line(traceback: str) -> str:
     return line.replace(stop_iteration, "StopIteration").removeprefix(f"{Connection.__module__}.")
 
 
-def _run_pytest(module: ModuleType) -> None:
+def _run_pytest(module: ModuleType, fail: Callable[[str], NoReturn]) -> None:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     pytest: Any = __import__("pytest")
     passed = []
@@ -303,4 +311,4 @@ def _run_pytest(module: ModuleType) -> None:
     arguments = [*_PYTEST_OPTIONS, "--rootdir", folder, "--confcutdir", folder]
     status = pytest.main([*arguments, os.path.join(folder, "__main__.py")], [Plugin()])
     if status or not passed:
-        raise AssertionError(failures[-1] if failures else "no test has passed")
+        fail(failures[-1] if failures else "no test has passed")

@@ -216,6 +216,13 @@ class Test(unittest.TestCase):
         with self.assertRaisesRegex(ValueError, 'low'): add(-1, 2)
 """
 }
+HAS_SUBTEST = {
+    "test": """import unittest
+class Test(unittest.TestCase):
+    def test_sum(self):
+        with self.subTest(a=1.5): self.assertEqual(add(1.5, 2), 3.5)
+"""
+}
 COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41)))}]}
 
 
@@ -243,6 +250,9 @@ COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41
         (EXPECTS_ERROR, "class Odd(Exception): pass\ndef add(a, b): raise Odd(1)", "low: Odd: 1"),
         (EXPECTS_ERROR, "def add(a, b): next(iter([]))", "test_low: StopIteration"),
         (COUNTS_TO_40, "raise ValueError('one\\ntwo')", "Error: ValueError: one two"),
+        (HAS_SUBTEST, "def add(a, b): return c", "Error: test_sum (a=1.5): NameError: name 'c'"),
+        (HAS_SUBTEST, "def add(a, b): raise ValueError('-' * 263, 123456789)", "-', 12..."),
+        (COUNTS_TO_40, "raise ValueError(10**200)", "000..."),
         (COUNTS_TO_40, "print(1", "Error: SyntaxError: '(' was never closed"),
         (
             COUNTS_TO_40,
