@@ -7,7 +7,8 @@ import torch
 from architectures import PACKED, UNPACKED, save
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from deepspeed_rl import RolloutConfig, SamplingConfig, Trainer, build_rollout
+from deepspeed_rl import FastPaths, RolloutConfig, SamplingConfig, Trainer, build_rollout
+from deepspeed_rl.kernels.selection import use_paths
 from deepspeed_rl.memory.decoding import STATE_SLOTS_PER_ROW
 from deepspeed_rl.model.inspect.tracing import trace_model
 from deepspeed_rl.model.inspect.verification import verify_model
@@ -69,7 +70,11 @@ def test_activations_are_about_what_autograd_saves(kind):
 
     num_tokens = 16
     row = Row(np.arange(num_tokens + 1) + 4, np.arange(num_tokens + 1) > 0)
-    with torch.autograd.graph.saved_tensors_hooks(record_saved, lambda tensor: tensor):
+    # The spec counts PyTorch's norm, which saves more than the CPU's kernel does.
+    with (
+        use_paths(FastPaths(cpu_norm=False)),
+        torch.autograd.graph.saved_tensors_hooks(record_saved, lambda tensor: tensor),
+    ):
         output = tiny.policy(model)([row], model.device)
     assert output.logprobs.requires_grad
     estimate = num_tokens * 4 * sum(layer.activations for layer in describe_model(model).layers)
