@@ -33,8 +33,10 @@ def _describe_test(test: CodeTest, failure: str) -> str:
         return f"on this input:\n{_shorten(test.stdin).rstrip()}"
     if isinstance(test, CallTest):
         name, arguments = test.call
-        listed = repr(arguments)[1:-1] if isinstance(arguments, list) else repr(arguments)
-        return f"this call:\n{name}({_shorten(listed)})"
+        if isinstance(arguments, dict):
+            # The program's signature decides whether these are keywords or one argument.
+            return f"on this input to {name}:\n{_shorten(repr(arguments))}"
+        return f"this call:\n{name}({_shorten(repr(arguments)[1:-1])})"
     match = _FAILING_LINE.match(failure)
     statement = _find_statement(test.source, int(match[1])) if match else ""
     return f"this test:\n{_shorten(statement)}" if statement else "the tests."

@@ -86,7 +86,15 @@ def _run_main(job: "dict[str, Any]") -> None:
 
 
 def _convert_for_json(value: "Any") -> object:
-    return value.tolist() if hasattr(value, "tolist") else list(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    try:
+        items = iter(value)
+    except TypeError:
+        # Python's own message would read as if the program had tried to iterate.
+        kind = type(value).__name__
+        raise TypeError(f"it returned an object of type {kind}, which JSON cannot hold") from None
+    return list(items)
 
 
 def _call_function(job: "dict[str, Any]") -> bytes:

@@ -253,6 +253,8 @@ COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41
         (HAS_SUBTEST, "def add(a, b): return c", "Error: test_sum (a=1.5): NameError: name 'c'"),
         (HAS_SUBTEST, "def add(a, b): raise ValueError('-' * 263, 123456789)", "-', 12..."),
         (COUNTS_TO_40, "raise ValueError(10**200)", "000..."),
+        (KEYWORD_ROW, FUNCTION.format("-"), "to add:\n{'b': 2, 'a': 1}\nError: it returned -1"),
+        (KEYWORD_ROW, "def add(a, b): return add", "it returned an object of type function"),
         (COUNTS_TO_40, "print(1", "Error: SyntaxError: '(' was never closed"),
         (
             COUNTS_TO_40,
