@@ -157,7 +157,7 @@ def _compare_result(report: bytes, test: CallTest) -> str:
         if any(_is_same_value(returned, expected, error) for expected in test.accepted):
             return ""
         return f"it returned {quote_difference(returned, test.accepted[-1])}"
-    except (ValueError, RecursionError, OverflowError):
+    except (ValueError, RecursionError):
         # The program can write any bytes to its report.
         return "it returned no value that can be read"
 
@@ -171,9 +171,13 @@ def _is_same_value(value: Any, expected: Any, error: float) -> bool:
             return False
         return all(_is_same_value(value[key], expected[key], error) for key in expected)
     if type(expected) is float and type(value) in (int, float):
-        is_close = math.isclose(value, expected, rel_tol=TOLERANCE, abs_tol=error)
+        try:
+            is_close = math.isclose(value, expected, rel_tol=TOLERANCE, abs_tol=error)
+        except OverflowError:
+            # The value is an integer that no float can hold.
+            return False
         return is_close or (math.isnan(value) and math.isnan(expected))
-    if type(expected) is int and type(value) is float:
+    if type(expected) is int and type(value) is float and math.isfinite(value):
         # A relative tolerance would accept a large integer that is off by one.
         return round(value) == expected and abs(value - expected) < error
     return value == expected

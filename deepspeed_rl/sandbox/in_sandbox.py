@@ -93,7 +93,7 @@ def _convert_for_json(value: "Any") -> object:
     except TypeError:
         # Python's own message would read as if the program had tried to iterate.
         kind = type(value).__name__
-        raise TypeError(f"it returned an object of type {kind}, which JSON cannot hold") from None
+        raise TypeError(f"JSON cannot hold the object of type {kind} in its result") from None
     return list(items)
 
 
@@ -113,7 +113,14 @@ def _call_function(job: "dict[str, Any]") -> bytes:
             arguments = []
         else:
             arguments = [arguments]
-    return json.dumps(function(*arguments, **keywords), default=_convert_for_json).encode()
+    result = function(*arguments, **keywords)
+    try:
+        return json.dumps(result, default=_convert_for_json).encode()
+    except TypeError as error:
+        # Any other error may be the program's own, since a generator only runs here.
+        if not str(error).startswith("keys must be"):
+            raise
+        raise TypeError(f"JSON cannot hold a dict in its result: {error}") from None
 
 
 def main(job: "dict[str, Any]") -> None:

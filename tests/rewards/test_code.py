@@ -254,7 +254,15 @@ COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41
         (HAS_SUBTEST, "def add(a, b): raise ValueError('-' * 263, 123456789)", "-', 12..."),
         (COUNTS_TO_40, "raise ValueError(10**200)", "000..."),
         (KEYWORD_ROW, FUNCTION.format("-"), "to add:\n{'b': 2, 'a': 1}\nError: it returned -1"),
-        (KEYWORD_ROW, "def add(a, b): return add", "it returned an object of type function"),
+        (KEYWORD_ROW, "def add(a, b): return add", "the object of type function in its result"),
+        (KEYWORD_ROW, "def add(a, b): return {(a, b): 3}", "JSON cannot hold a dict in its result"),
+        (KEYWORD_ROW, "def add(a, b): return float('inf')", "it returned inf instead of 3"),
+        (KEYWORD_ROW, "def add(a, b): return float('nan')", "it returned nan instead of 3"),
+        (
+            {"tests": [{"fn_name": "f", "input": [400], "output": 0.5}]},
+            "def f(n): return 10**n",
+            "instead of 0.5",
+        ),
         (COUNTS_TO_40, "print(1", "Error: SyntaxError: '(' was never closed"),
         (
             COUNTS_TO_40,
