@@ -157,9 +157,12 @@ def _compare_result(report: bytes, test: CallTest) -> str:
         if any(_is_same_value(returned, expected, error) for expected in test.accepted):
             return ""
         return f"it returned {quote_difference(returned, test.accepted[-1])}"
-    except (ValueError, RecursionError):
+    except (json.JSONDecodeError, UnicodeError, RecursionError):
         # The program can write any bytes to its report.
         return "it returned no value that can be read"
+    except ValueError:
+        # Python limits the digits of an integer that it reads or writes.
+        return "the comparison met an integer with too many digits"
 
 
 def _is_same_value(value: Any, expected: Any, error: float) -> bool:

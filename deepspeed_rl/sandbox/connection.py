@@ -201,7 +201,8 @@ def _get_handle_class(methods: dict[str, bool], classes: list[list[str]]) -> typ
             members["__getattribute__"] = _get_class_attribute
         # Every class gets a `__doc__` of its own, which would hide the property.
         members |= {"__slots__": (), "__doc__": vars(Handle)["__doc__"]}
-        _HANDLE_CLASSES[key] = type("Handle", (Handle,), members)
+        # Python's errors quote this name, and the feedback must not blame a class of ours.
+        _HANDLE_CLASSES[key] = type("<not a plain value>", (Handle,), members)
         for name in abstract_bases:
             # A class is a `Sequence` or a `Mapping` by descent, and not by its methods.
             _get_imported("_collections_abc", name).register(_HANDLE_CLASSES[key])

@@ -116,11 +116,14 @@ def _call_function(job: "dict[str, Any]") -> bytes:
     result = function(*arguments, **keywords)
     try:
         return json.dumps(result, default=_convert_for_json).encode()
-    except TypeError as error:
-        # Any other error may be the program's own, since a generator only runs here.
-        if not str(error).startswith("keys must be"):
+    except (TypeError, ValueError, RecursionError) as error:
+        from traceback import walk_tb
+
+        # A generator of the program only runs in the conversion, and its errors are the program's.
+        codes = [frame.f_code for frame, _ in walk_tb(error.__traceback__)]
+        if _convert_for_json.__code__ in codes:
             raise
-        raise TypeError(f"JSON cannot hold a dict in its result: {error}") from None
+        raise TypeError(f"JSON cannot hold its result: {error}") from None
 
 
 def main(job: "dict[str, Any]") -> None:

@@ -255,7 +255,15 @@ COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41
         (COUNTS_TO_40, "raise ValueError(10**200)", "000..."),
         (KEYWORD_ROW, FUNCTION.format("-"), "to add:\n{'b': 2, 'a': 1}\nError: it returned -1"),
         (KEYWORD_ROW, "def add(a, b): return add", "the object of type function in its result"),
-        (KEYWORD_ROW, "def add(a, b): return {(a, b): 3}", "JSON cannot hold a dict in its result"),
+        (KEYWORD_ROW, "def add(a, b): return {(a, b): 3}", "JSON cannot hold its result: keys"),
+        (KEYWORD_ROW, "def add(a, b): c = []; c.append(c); return c", "hold its result: Circular"),
+        (KEYWORD_ROW, "def add(a, b): return map(int, 'a')", "Error: ValueError: invalid literal"),
+        (KEYWORD_ROW, "def add(a, b): return 10**5000", "an integer with too many digits"),
+        (
+            {"test": "assert len(evens(4)) == 2"},
+            "def evens(n): yield from range(0, n, 2)",
+            "object of type '<not a plain value>' has no len()",
+        ),
         (KEYWORD_ROW, "def add(a, b): return float('inf')", "it returned inf instead of 3"),
         (KEYWORD_ROW, "def add(a, b): return float('nan')", "it returned nan instead of 3"),
         (
