@@ -13,6 +13,7 @@ from marks import on_gpu
 from deepspeed_rl import RolloutConfig, SamplingConfig, build_rollout
 from deepspeed_rl.kernels import decode_attention
 from deepspeed_rl.model.layers.fused_linear import ProjectionState
+from deepspeed_rl.rollout.hybrid import block_table
 
 PROMPTS = tiny.prompts(1, 5, 17)
 REQUEST = tiny.request(PROMPTS)
@@ -317,18 +318,20 @@ def test_a_forward_that_waits_for_the_device_decodes_without_graphs(
 
 
 @pytest.mark.gpu
-def test_a_burst_uploads_only_its_new_slots(tokenizer, captured_graphs, monkeypatch):
+def test_each_slot_is_uploaded_once(tokenizer, captured_graphs, monkeypatch):
     rollout = build_engine_with_graphs(tiny.model().to(tiny.DEVICE), tokenizer)
-    as_tensor = Mock(wraps=torch.as_tensor)
+    upload = Mock(wraps=block_table.upload)
     with rollout.awake():
-        for prompt in PROMPTS:
-            rollout.submit(prompt, SamplingConfig(60, eos_token_ids=[]))
-        rollout.step()
-        monkeypatch.setattr(torch, "as_tensor", as_tensor)
-        rollout.step()
-    # One upload has the indices in the block table, and the other has the slots.
-    upload_sizes = [len(call.args[0]) for call in as_tensor.call_args_list]
-    assert upload_sizes == [3 * 8, 3 * 8]
+        monkeypatch.setattr(block_table, "upload", upload)
+        sampling = SamplingConfig(100, eos_token_ids=[])
+        completions = [rollout.submit(prompt, sampling) for prompt in PROMPTS]
+        while not all(completion.finish_reason for completion in completions):
+            rollout.step()
+    # One upload has the indices in the block table, and the next has the slots.
+    upload_sizes = [len(call.args[0]) for call in upload.call_args_list[1::2]]
+    assert len(upload_sizes) > 1
+    # A sequence's last token needs no slot.
+    assert sum(upload_sizes) == sum(len(prompt) + 100 - 1 for prompt in PROMPTS)
 
 
 @pytest.mark.parametrize(
