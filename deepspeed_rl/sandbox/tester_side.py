@@ -85,7 +85,9 @@ def _attach_handle(copy: Any, handle: Handle, connection: Connection) -> object:
     if isinstance(copy, int):
         # A combination of flags contains each of them.
         members["__contains__"] = lambda _, flag: int(copy) & int(flag) == int(flag)
-    kind: Any = type("Copy", (type(copy),), members)
+    # Python's errors quote the class's name, so it must be true of the program's value.
+    base = next(base for base in (int, str, tuple) if isinstance(copy, base))
+    kind: Any = type(f"<subclass of {base.__name__}>", (type(copy),), members)
     return kind._make(copy) if hasattr(copy, "_fields") else kind(copy)
 
 

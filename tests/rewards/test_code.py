@@ -264,6 +264,16 @@ COUNTS_TO_40 = {"tests": [{"input": "", "output": "\n".join(map(str, range(1, 41
             "def evens(n): yield from range(0, n, 2)",
             "object of type '<not a plain value>' has no len()",
         ),
+        (
+            {"test": "assert abs(locate()) == 1"},
+            "import collections\ndef locate(): return collections.namedtuple('P', 'x')(1)",
+            "bad operand type for abs(): '<subclass of tuple>'",
+        ),
+        (
+            {"test": "assert len(pick()) == 1"},
+            "import enum\ndef pick(): return enum.IntEnum('Color', 'RED').RED",
+            "object of type '<subclass of int>' has no len()",
+        ),
         (KEYWORD_ROW, "def add(a, b): return float('inf')", "it returned inf instead of 3"),
         (KEYWORD_ROW, "def add(a, b): return float('nan')", "it returned nan instead of 3"),
         (
