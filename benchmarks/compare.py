@@ -1,6 +1,6 @@
 """Times a workload beside TRL, transformers' `generate`, DeepSpeed's own rollout and the floor.
 
-python benchmarks/compare.py [--workload standard] [--plot docs/speed.png]
+python benchmarks/compare.py [--workload standard] [--plot speed.png]
 """
 
 import argparse
