@@ -52,7 +52,8 @@ def _find_statement(source: str, line: int) -> str:
             continue
         end = node.end_lineno or node.lineno
         if node.lineno <= line <= end:
-            first, last = node.lineno, end
+            first = node.lineno
+            last = end
     lines = re.split(r"\r\n?|\n", source)
     # The later lines keep their indentation, which may be part of a string.
     return "\n".join(lines[first - 1 : last]).strip()
