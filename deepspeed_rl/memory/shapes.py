@@ -13,7 +13,7 @@ from deepspeed_rl.model.inspect.tracing import trace_model
 from deepspeed_rl.model.io.hub_kernels import refuse_hub_kernels
 from deepspeed_rl.model.io.loading import TRUSTED_MODELS, get_auto_model_class, load_config
 from deepspeed_rl.model.spec import CONV, RECURRENT, LayerSpec, Mixer, ModelSpec, describe_model
-from deepspeed_rl.model.structure import find_fused_experts
+from deepspeed_rl.model.structure import count_active_experts, find_fused_experts
 
 FP32 = 4
 BLOCKS_PER_LAYER = 2  # attention or a mixer, and a feed-forward
@@ -153,7 +153,7 @@ def _count_activations(model: PreTrainedModel, layer: LayerSpec, width: int) -> 
 
 def _count_inner_sides(block: nn.Module, width: int) -> tuple[int, int]:
     """Returns the elements per token that the block's matmuls write, and its last ones read."""
-    top_k = max(vars(module).get("top_k") or 1 for module in block.modules())
+    top_k = count_active_experts(block)
     experts = find_fused_experts(block)
     written = 0
     read = len(experts) * top_k * width  # each chosen expert's result is weighted

@@ -9,7 +9,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from deepspeed_rl.distributed import zero
-from deepspeed_rl.model.structure import find_decoder_layers, find_feed_forwards, find_fused_experts
+from deepspeed_rl.model.structure import (
+    count_active_experts,
+    find_decoder_layers,
+    find_feed_forwards,
+    find_fused_experts,
+)
 
 if TYPE_CHECKING:
     from deepspeed_rl.model.image_embeddings import VisionSpec
@@ -261,7 +266,7 @@ def _estimate_activations(
     layer: nn.Module, hidden_size: int, excluded: Iterable[nn.Module] = ()
 ) -> int:
     """Counts each matmul's input and output, each norm's input, and the widest tensor again."""
-    top_k = max(vars(module).get("top_k") or 1 for module in layer.modules())
+    top_k = count_active_experts(layer)
     excluded_parameters = {parameter for module in excluded for parameter in module.parameters()}
     parameters = dict(layer.named_parameters())
     sizes = []

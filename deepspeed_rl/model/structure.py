@@ -125,3 +125,8 @@ def find_cache_argument(module: nn.Module) -> str | None:
         if name in parameters:
             return name
     return None
+
+
+def count_active_experts(module: nn.Module) -> int:
+    """Returns the most experts that a router in `module` gives a token, or 1 if it has none."""
+    return max(vars(child).get("top_k") or 1 for child in module.modules())

@@ -11,6 +11,7 @@ from deepspeed_rl.distributed import zero
 from deepspeed_rl.memory.shapes import ModelShapes
 from deepspeed_rl.model.io.quantization import is_packed_layer
 from deepspeed_rl.model.spec import RECURRENT, LayerSpec, ModelSpec
+from deepspeed_rl.model.structure import count_active_experts
 
 PACKED_WEIGHT_BYTES = 0.5
 
@@ -102,7 +103,7 @@ def count_model_cost(
 def _find_top_k(layer: LayerSpec, module: nn.Module) -> int:
     if layer.routers:
         return max(router.top_k for router in layer.routers.values())
-    return max(vars(child).get("top_k") or 1 for child in module.modules())
+    return count_active_experts(module)
 
 
 def _list_weights(module: nn.Module, num_experts: int = 0) -> Iterator[_CountedWeight]:
