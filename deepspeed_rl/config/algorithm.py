@@ -307,6 +307,10 @@ class AlgorithmSettings:
     def resolve_overlong_buffer(self, max_new_tokens: int) -> int:
         return self.overlong_buffer or max(1, max_new_tokens // 5)
 
+    def compute_filter_budget(self, groups_per_step: int) -> int:
+        """Returns the most groups that dynamic sampling may filter out in a step."""
+        return (self.max_sampling_tries - 1) * groups_per_step
+
     def check_warmup(self, steps: int) -> None:
         """Raises InputError if only the critic would learn in a run of this many steps."""
         if self.critic.warmup_steps >= steps:

@@ -121,7 +121,7 @@ class RolloutCollector:
         # Dynamic sampling filters out groups whose rewards are all equal, but only so many.
         filter_budget = 0
         if rl.algorithm.dynamic_sampling:
-            filter_budget = (rl.algorithm.max_sampling_tries - 1) * rl.prompts_per_step
+            filter_budget = rl.algorithm.compute_filter_budget(rl.prompts_per_step)
 
         num_groups = self._size_next_batch()
         with self._worker.awake():

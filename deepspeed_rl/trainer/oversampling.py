@@ -31,7 +31,7 @@ def count_groups_to_start(num_needed: int, share: float, filter_budget: int) -> 
 def list_waves(rl: Settings, oversamples: bool) -> list[int]:
     """Returns the groups in each wave of a typical step, in which `ASSUMED_SHARE` are useful."""
     num_needed = rl.prompts_per_step
-    filter_budget = (rl.algorithm.max_sampling_tries - 1) * rl.prompts_per_step
+    filter_budget = rl.algorithm.compute_filter_budget(rl.prompts_per_step)
     if oversamples:
         return [count_groups_to_start(num_needed, ASSUMED_SHARE, filter_budget)]
     waves = []
